@@ -1,0 +1,83 @@
+// Picks the back end and defines the macros that portable device code is written with. Every other header
+// builds on this one.
+#pragma once
+
+#if defined(QR_BACKEND_HIP) + defined(QR_BACKEND_CUDA) + defined(QR_BACKEND_HOST) > 1
+#error "quick_reduce: define only one of QR_BACKEND_HIP, QR_BACKEND_CUDA and QR_BACKEND_HOST"
+#elif defined(QR_BACKEND_HIP) && !defined(__HIP__)
+#error "quick_reduce: QR_BACKEND_HIP is set, but this file is not compiled as HIP"
+#elif defined(QR_BACKEND_CUDA) && (!defined(__CUDACC__) || defined(__HIP__))
+#error "quick_reduce: QR_BACKEND_CUDA is set, but this file is not compiled as CUDA"
+#elif !defined(QR_BACKEND_HIP) && !defined(QR_BACKEND_CUDA) && !defined(QR_BACKEND_HOST)
+#if defined(__HIP__)
+#define QR_BACKEND_HIP 1
+#elif defined(__CUDACC__)
+#define QR_BACKEND_CUDA 1
+#else
+#define QR_BACKEND_HOST 1
+#endif
+#endif
+
+#if defined(QR_BACKEND_HIP)
+#include <hip/hip_runtime.h>
+#define QR_ABI v0_hip
+// HIP's second launch bound counts waves a SIMD. Four leave a thread 128 registers.
+#define QR_LAUNCH_BOUNDS(threads, blocks) __launch_bounds__(threads, 4)
+#elif defined(QR_BACKEND_CUDA)
+#include <cuda_runtime.h>
+#define QR_ABI v0_cuda
+#define QR_LAUNCH_BOUNDS(threads, blocks) __launch_bounds__(threads, blocks)
+#else
+#define QR_ABI v0_host
+#define QR_LAUNCH_BOUNDS(threads, blocks)
+#endif
+
+#if defined(QR_BACKEND_HOST)
+#define QR_KERNEL
+#define QR_DEVICE inline
+#define QR_HOST_DEVICE inline
+#else
+#define QR_KERNEL __global__
+#define QR_DEVICE __device__ __forceinline__
+#define QR_HOST_DEVICE __host__ __device__ __forceinline__
+#endif
+
+// Marks a kernel parameter as read-only, so that taking its address does not copy it for every thread.
+#if defined(QR_BACKEND_CUDA)
+#define QR_ARGUMENT const __grid_constant__
+#else
+#define QR_ARGUMENT const
+#endif
+
+#if !defined(QR_BACKEND_HOST) && (defined(__HIP_DEVICE_COMPILE__) || defined(__CUDA_ARCH__))
+#define QR_DEVICE_PASS 1
+#define QR_UNROLL _Pragma("unroll")
+#define QR_NO_UNROLL _Pragma("unroll 1")
+#else
+#define QR_UNROLL
+#define QR_NO_UNROLL
+#endif
+
+#define QR_BEGIN_NAMESPACE \
+  namespace quick_reduce { \
+  inline namespace QR_ABI {
+#define QR_END_NAMESPACE \
+  }                      \
+  }
+
+#define QR_QUOTE_TOKENS(...) #__VA_ARGS__
+#define QR_QUOTE(...) QR_QUOTE_TOKENS(__VA_ARGS__)
+
+// One symbol, in a link-once group named after the back end: objects that agree share one copy, and objects
+// that differ fail to link with "multiple definition of quick_reduce_back_ends_cannot_be_mixed".
+#if !defined(QR_DEVICE_PASS)
+// clang-format off
+asm(".ifndef quick_reduce_back_ends_cannot_be_mixed\n"
+    ".pushsection .rodata.quick_reduce,\"aG\",%progbits,quick_reduce_" QR_QUOTE(QR_ABI) ",comdat\n"
+    ".globl quick_reduce_back_ends_cannot_be_mixed\n"
+    ".hidden quick_reduce_back_ends_cannot_be_mixed\n"
+    "quick_reduce_back_ends_cannot_be_mixed: .byte 0\n"
+    ".popsection\n"
+    ".endif");
+// clang-format on
+#endif

@@ -1,0 +1,163 @@
+// Device primitives on NVIDIA GPUs. See ../host/device.hpp for what each function means.
+#pragma once
+
+#include <quick_reduce/arch/gpu/grid.hpp>
+
+#ifndef QR_X_WS
+#define QR_X_WS 0
+#endif
+#ifndef QR_X_CS
+#define QR_X_CS 1
+#endif
+
+QR_BEGIN_NAMESPACE
+namespace arch {
+
+QR_DEVICE u64 clock() {
+  u64 nanoseconds;
+  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(nanoseconds));
+  return nanoseconds;
+}
+
+QR_DEVICE void relax(u32 /*spins*/) {}
+
+// The threads of a warp are scheduled independently, so one that polls cannot hold up the others.
+QR_DEVICE void converge() {}
+
+QR_DEVICE void await_earlier_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+QR_DEVICE void admit_next_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+QR_DEVICE u32 load_relaxed(const u32* from) {
+  u32 word;
+  asm volatile("ld.relaxed.sys.global.u32 %0, [%1];" : "=r"(word) : "l"(from) : "memory");
+  return word;
+}
+
+QR_DEVICE u64 load_relaxed(const u64* from) {
+  u64 word;
+  asm volatile("ld.relaxed.sys.global.u64 %0, [%1];" : "=l"(word) : "l"(from) : "memory");
+  return word;
+}
+
+QR_DEVICE void store_relaxed(u32* to, u32 word) {
+  asm volatile("st.relaxed.sys.global.u32 [%0], %1;" ::"l"(to), "r"(word) : "memory");
+}
+
+QR_DEVICE void store_relaxed(u64* to, u64 word) {
+  asm volatile("st.relaxed.sys.global.u64 [%0], %1;" ::"l"(to), "l"(word) : "memory");
+}
+
+QR_DEVICE void store_contended(u32* to, u32 word) { *to = word; }
+
+QR_DEVICE u64 claim(u64* lock, u64 taken) {
+  u64 word;
+  asm volatile("atom.relaxed.gpu.global.exch.b64 %0, [%1], %2;" : "=l"(word) : "l"(lock), "l"(taken) : "memory");
+  return word;
+}
+
+QR_DEVICE void unclaim(u64* lock, u64 word) { store_relaxed(lock, word); }
+
+template <class Piece>
+struct Native {
+  using Type = Piece;
+};
+template <>
+struct Native<Vector> {
+  using Type = uint4;
+};
+
+template <class Piece>
+QR_DEVICE void store_payload(std::byte* workspace, u32 offset, Piece piece) {
+  using Type = typename Native<Piece>::Type;
+  __stcg(reinterpret_cast<Type*>(workspace + offset), detail::bit_cast<Type>(piece));
+}
+
+template <class Piece>
+QR_DEVICE Piece load_payload(const std::byte* workspace, u32 offset) {
+  using Type = typename Native<Piece>::Type;
+  // The intrinsic is not a memory access to the compiler, which could otherwise move it above the barrier.
+  asm volatile("" : "+r"(offset));
+#if QR_X_WS == 1
+  return detail::bit_cast<Piece>(__ldlu(reinterpret_cast<const Type*>(workspace + offset)));
+#else
+  return detail::bit_cast<Piece>(__ldcg(reinterpret_cast<const Type*>(workspace + offset)));
+#endif
+}
+
+// A release is cumulative over what the block barrier ordered before it.
+QR_DEVICE void drain() {}
+
+QR_DEVICE void store_release(u32* flag, u32 word) {
+#ifdef QR_X_GPU
+  asm volatile("st.release.gpu.global.u32 [%0], %1;" ::"l"(flag), "r"(word) : "memory");
+#else
+  asm volatile("st.release.sys.global.u32 [%0], %1;" ::"l"(flag), "r"(word) : "memory");
+#endif
+}
+
+// Reading the flag again costs far less than a system-scope fence.
+QR_DEVICE void acquire(const u32* flag) {
+  asm volatile("{ .reg .u32 seen; ld.acquire.sys.global.u32 seen, [%0]; }" ::"l"(flag) : "memory");
+}
+
+// Every access must be aligned to its size here, so an unaligned vector moves as words and half words.
+// Aligned ones are marked evict-first, which keeps the workspace in L2.
+
+template <bool Aligned>
+QR_DEVICE Vector load_tensor(const void* from) {
+  if constexpr (Aligned) {
+#if QR_X_CS
+    Vector v;
+    asm volatile("ld.global.cs.v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(v.words[0]), "=r"(v.words[1]), "=r"(v.words[2]), "=r"(v.words[3])
+                 : "l"(from)
+                 : "memory");
+    return v;
+#else
+    return detail::bit_cast<Vector>(*static_cast<const uint4*>(from));
+#endif
+  } else {
+    const auto* halves = static_cast<const u16*>(from);
+    const u32 skew = reinterpret_cast<std::uintptr_t>(from) / 2 % 2;
+    const auto* words = reinterpret_cast<const u32*>(halves + skew);
+    const Array<u32, 3> middle{words[0], words[1], words[2]};
+    if (skew == 0) return {{middle[0], middle[1], middle[2], words[3]}};
+    return {{__byte_perm(halves[0], middle[0], 0x5410), __byte_perm(middle[0], middle[1], 0x5432),
+             __byte_perm(middle[1], middle[2], 0x5432), __byte_perm(middle[2], halves[7], 0x5432)}};
+  }
+}
+
+template <bool Aligned>
+QR_DEVICE void store_tensor(void* to, const Vector& vector) {
+  if constexpr (Aligned) {
+#if QR_X_CS
+    __stcs(static_cast<uint4*>(to), detail::bit_cast<uint4>(vector));
+#else
+    *static_cast<uint4*>(to) = detail::bit_cast<uint4>(vector);
+#endif
+  } else {
+    auto* halves = static_cast<u16*>(to);
+    const u32 skew = reinterpret_cast<std::uintptr_t>(to) / 2 % 2;
+    auto* words = reinterpret_cast<u32*>(halves + skew);
+    QR_UNROLL
+    for (int i = 0; i < 3; ++i) words[i] = __funnelshift_r(vector.words[i], vector.words[i + 1], 16 * skew);
+    if (skew == 0) {
+      words[3] = vector.words[3];
+    } else {
+      halves[0] = static_cast<u16>(vector.words[0]);
+      halves[7] = static_cast<u16>(vector.words[3] >> 16U);
+    }
+  }
+}
+
+}  // namespace arch
+QR_END_NAMESPACE

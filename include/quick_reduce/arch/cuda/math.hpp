@@ -1,0 +1,51 @@
+// Packed arithmetic on NVIDIA GPUs. See ../host/math.hpp for what each function means.
+#pragma once
+
+#include <quick_reduce/arch/types.hpp>
+
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 800
+#error "quick_reduce: the CUDA back end needs sm_80 or later (pass -arch=sm_80 or higher)"
+#endif
+
+QR_BEGIN_NAMESPACE
+namespace arch {
+
+QR_HOST_DEVICE u32 low_lanes(u32 a, u32 b) { return __byte_perm(a, b, 0x5410); }
+
+// Given two constants, the compiler would spend an instruction on each.
+QR_HOST_DEVICE u32 and_or(u32 word, u32 mask, u32 bits) {
+  u32 result;
+  asm("lop3.b32 %0, %1, %2, %3, 0xea;" : "=r"(result) : "r"(word), "r"(mask), "r"(bits));
+  return result;
+}
+
+QR_HOST_DEVICE Float2 widen_fp16(u32 pair) {
+  const float2 wide = __half22float2(detail::bit_cast<__half2>(pair));
+  return {wide.x, wide.y};
+}
+
+QR_HOST_DEVICE u32 narrow_fp16(Float2 v) { return detail::bit_cast<u32>(__floats2half2_rn(v.x, v.y)); }
+QR_HOST_DEVICE u32 narrow_bf16(Float2 v) { return detail::bit_cast<u32>(__floats2bfloat162_rn(v.x, v.y)); }
+
+QR_HOST_DEVICE u32 max_i16x2(u32 a, u32 b, u32 c) { return __vimax3_s16x2(a, b, c); }
+QR_HOST_DEVICE u32 max_u16x2(u32 a, u32 b, u32 c) { return __vimax3_u16x2(a, b, c); }
+QR_HOST_DEVICE u32 clamp_i16x2(u32 pair, u32 top) { return __vimin_s16x2_relu(pair, top); }
+QR_HOST_DEVICE u32 add_i16x2(u32 a, u32 b) { return __vadd2(a, b); }
+
+QR_HOST_DEVICE u32 fma_fp16x2(u32 a, u32 b, u32 c) {
+  using detail::bit_cast;
+  return bit_cast<u32>(__hfma2(bit_cast<__half2>(a), bit_cast<__half2>(b), bit_cast<__half2>(c)));
+}
+
+QR_HOST_DEVICE float fma(float a, float b, float c) { return __fmaf_rn(a, b, c); }
+QR_HOST_DEVICE float reciprocal(float x) { return __frcp_rn(x); }
+
+// In assembly, because --use_fast_math would make the intrinsic flush subnormals.
+QR_HOST_DEVICE float add(float a, float b) {
+  float sum;
+  asm("add.rn.f32 %0, %1, %2;" : "=f"(sum) : "f"(a), "f"(b));
+  return sum;
+}
+
+}  // namespace arch
+QR_END_NAMESPACE

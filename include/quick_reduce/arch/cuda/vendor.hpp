@@ -1,0 +1,61 @@
+// Where CUDA's runtime differs from HIP's. See ../hip/vendor.hpp for the other half.
+#pragma once
+
+#include <quick_reduce/arch/runtime_types.hpp>
+#include <cstdlib>
+
+#define QR_VENDOR(name) cuda##name
+
+QR_BEGIN_NAMESPACE
+namespace arch {
+
+inline constexpr const char* kBackendName = "CUDA";
+inline constexpr const char* kQueueVariable = "CUDA_DEVICE_MAX_CONNECTIONS";
+inline constexpr int kDefaultQueues = 8;
+inline constexpr const char* kIpcAdvice = "ranks need one node, one IPC namespace and peer access between GPUs";
+
+using DeviceProperties = cudaDeviceProp;
+using PointerAttributes = cudaPointerAttributes;
+
+inline cudaError_t clock_rate_khz(int* rate, int /*device*/) {
+  *rate = 1000000;  // %globaltimer counts nanoseconds.
+  return cudaSuccess;
+}
+
+inline cudaError_t allocate_peer(void** memory, std::size_t bytes) { return cudaMalloc(memory, bytes); }
+
+inline cudaError_t allocate_pinned(void** memory, std::size_t bytes) {
+  return cudaHostAlloc(memory, bytes, cudaHostAllocMapped | cudaHostAllocPortable);
+}
+
+inline cudaError_t free_pinned(void* memory) { return cudaFreeHost(memory); }
+
+inline constexpr const char* kPeerMemoryAdvice = "from cudaMalloc";
+inline bool is_peer_memory(const cudaPointerAttributes& memory) { return memory.type == cudaMemoryTypeDevice; }
+
+inline cudaError_t allocation_range(void** base, std::size_t* bytes, void* memory) {
+  // Only the driver API knows. Asking the runtime for the entry point saves users from linking the driver.
+  int (*get_range)(void**, std::size_t*, void*) = nullptr;
+  const cudaError_t status = cudaGetDriverEntryPointByVersion(
+      "cuMemGetAddressRange", reinterpret_cast<void**>(&get_range), 12000, cudaEnableDefault, nullptr);
+  return status != cudaSuccess ? status : static_cast<cudaError_t>(get_range(base, bytes, memory));
+}
+
+inline cudaError_t pageable_access(int* supported, int device) {
+  return cudaDeviceGetAttribute(supported, cudaDevAttrPageableMemoryAccess, device);
+}
+
+/// Code for sm_80 has no await_earlier_kernel(), even when it runs on a later GPU.
+inline bool can_start_early(const cudaFuncAttributes& kernel) { return kernel.ptxVersion >= 90; }
+
+inline cudaError_t launch_kernel(const void* kernel, dim3 grid, dim3 block, void** arguments, cudaStream_t stream,
+                                 bool early) {
+  cudaLaunchAttribute attribute{};
+  attribute.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  attribute.val.programmaticStreamSerializationAllowed = 1;
+  const cudaLaunchConfig_t config{grid, block, 0, stream, &attribute, early ? 1U : 0U};
+  return cudaLaunchKernelExC(&config, kernel, arguments);
+}
+
+}  // namespace arch
+QR_END_NAMESPACE

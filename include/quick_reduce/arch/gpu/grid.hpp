@@ -1,0 +1,27 @@
+// A thread's place in its grid, for HIP and CUDA alike. Blocks and grids of any dimension count as flat.
+#pragma once
+
+#include <quick_reduce/core/basics.hpp>
+
+QR_BEGIN_NAMESPACE
+
+using Dim3 = dim3;
+
+QR_DEVICE int thread_index() {
+  return static_cast<int>(threadIdx.x + blockDim.x * (threadIdx.y + blockDim.y * threadIdx.z));
+}
+QR_DEVICE int block_size() { return static_cast<int>(blockDim.x * blockDim.y * blockDim.z); }
+QR_DEVICE int block_index() {
+  return static_cast<int>(blockIdx.x + gridDim.x * (blockIdx.y + gridDim.y * blockIdx.z));
+}
+QR_DEVICE int grid_size() { return static_cast<int>(gridDim.x * gridDim.y * gridDim.z); }
+QR_DEVICE void sync_block() { __syncthreads(); }
+
+/// The block's one uninitialized `T` in shared memory: `__shared__ T`, spelled so that it also runs on the host.
+template <class T>
+QR_DEVICE T& block_shared() {
+  __shared__ T storage;
+  return storage;
+}
+
+QR_END_NAMESPACE

@@ -1,0 +1,123 @@
+// Device primitives on AMD GPUs. See ../host/device.hpp for what each function means.
+//
+// The workspace is uncached, but the runtime may silently hand out memory from another pool, so every access
+// to it carries system scope as well.
+#pragma once
+
+#include <quick_reduce/arch/gpu/grid.hpp>
+
+#if defined(QR_DEVICE_PASS) && !defined(__GFX9__) && !defined(__GFX11__)
+#error "quick_reduce: the HIP back end supports gfx90a, gfx942, gfx950 and gfx11 (set --offload-arch)"
+#endif
+
+QR_BEGIN_NAMESPACE
+namespace arch {
+
+QR_DEVICE u64 clock() { return static_cast<u64>(wall_clock64()); }
+QR_DEVICE void relax(u32 /*spins*/) { __builtin_amdgcn_s_sleep(1); }
+QR_DEVICE void converge() { __builtin_amdgcn_wave_barrier(); }
+QR_DEVICE void await_earlier_kernel() {}
+QR_DEVICE void admit_next_kernel() {}
+
+/// A pointer read from a table would otherwise give slower `flat_` instructions.
+template <class T>
+QR_DEVICE auto* global(T* pointer) {
+  return (__attribute__((address_space(1))) T*)pointer;  // NOLINT: no C++ cast changes the address space.
+}
+
+template <class Word>
+QR_DEVICE Word load_relaxed(const Word* from) {
+  return __hip_atomic_load(global(from), __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_SYSTEM);
+}
+
+template <class Word>
+QR_DEVICE void store_relaxed(Word* to, Word word) {
+  __hip_atomic_store(global(to), word, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_SYSTEM);
+}
+
+QR_DEVICE void store_contended(u32* to, u32 word) { *to = word; }
+
+QR_DEVICE u64 claim(u64* lock, u64 taken) {
+  return __hip_atomic_exchange(global(lock), taken, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_SYSTEM);
+}
+
+QR_DEVICE void unclaim(u64* lock, u64 word) { store_relaxed(lock, word); }
+
+// Atomics stop at 8 bytes. Buffer instructions are the way to give a 16-byte access system scope.
+using Words4 = u32 __attribute__((ext_vector_type(4)));
+
+__device__ Words4 buffer_load(Words4 buffer, u32 offset, u32 scalar_offset,
+                              u32 scope) __asm("llvm.amdgcn.raw.buffer.load.v4i32");
+__device__ void buffer_store(Words4 data, Words4 buffer, u32 offset, u32 scalar_offset,
+                             u32 scope) __asm("llvm.amdgcn.raw.buffer.store.v4i32");
+
+#if defined(__gfx942__) || defined(__gfx950__)
+inline constexpr u32 kSystemScope = 17;  // sc0 sc1
+#else
+inline constexpr u32 kSystemScope = 1;  // glc
+#endif
+
+QR_DEVICE Words4 describe_buffer(const std::byte* base) {
+#if defined(__GFX11__)
+  constexpr u32 kRawWords = 0x31004000;
+#else
+  constexpr u32 kRawWords = 0x00020000;
+#endif
+  const auto address = reinterpret_cast<u64>(base);
+  return Words4{static_cast<u32>(address), static_cast<u32>(address >> 32U), ~0U, kRawWords};
+}
+
+// The scalar offset stays 0: LLVM misses a hazard after wide stores that use one (llvm-project 197267).
+template <class Piece>
+QR_DEVICE void store_payload(std::byte* workspace, u32 offset, Piece piece) {
+  if constexpr (sizeof(Piece) == sizeof(Words4)) {
+    buffer_store(detail::bit_cast<Words4>(piece), describe_buffer(workspace), offset, 0, kSystemScope);
+  } else {
+    store_relaxed(reinterpret_cast<Piece*>(workspace + offset), piece);
+  }
+}
+
+template <class Piece>
+QR_DEVICE Piece load_payload(const std::byte* workspace, u32 offset) {
+  if constexpr (sizeof(Piece) == sizeof(Words4)) {
+    return detail::bit_cast<Piece>(buffer_load(describe_buffer(workspace), offset, 0, kSystemScope));
+  } else {
+    return load_relaxed(reinterpret_cast<const Piece*>(workspace + offset));
+  }
+}
+
+// A block barrier does not wait for the other waves' stores, so each wave waits for its own.
+QR_DEVICE void drain() {
+#if defined(__GFX11__)
+  asm volatile("s_waitcnt vmcnt(0)\ns_waitcnt_vscnt null, 0" ::: "memory");
+#elif defined(QR_DEVICE_PASS)
+  asm volatile("s_waitcnt vmcnt(0)" ::: "memory");
+#endif
+}
+
+// In a plain release store that follows a polling loop, LLVM can drop the wait for the L2 write-back
+// (llvm-project 178316). The explicit wait cannot be dropped.
+QR_DEVICE void store_release(u32* flag, u32 word) {
+  __builtin_amdgcn_fence(__ATOMIC_RELEASE, "");
+  drain();
+  store_relaxed(flag, word);
+}
+
+QR_DEVICE void acquire(const u32* /*flag*/) { __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, ""); }
+
+// Global memory takes vectors at any alignment.
+using LooseWords4 = u32 __attribute__((ext_vector_type(4), aligned(2), may_alias));
+
+template <bool Aligned>
+QR_DEVICE Vector load_tensor(const void* from) {
+  const Words4 words = *static_cast<const LooseWords4*>(from);
+  return detail::bit_cast<Vector>(words);
+}
+
+template <bool Aligned>
+QR_DEVICE void store_tensor(void* to, const Vector& vector) {
+  *static_cast<LooseWords4*>(to) = detail::bit_cast<Words4>(vector);
+}
+
+}  // namespace arch
+QR_END_NAMESPACE

@@ -1,0 +1,79 @@
+// Packed arithmetic on AMD GPUs. See ../host/math.hpp for what each function means.
+#pragma once
+
+#include <quick_reduce/core/software_float.hpp>
+
+QR_BEGIN_NAMESPACE
+namespace arch {
+
+template <class Lane>
+using Lanes = Lane __attribute__((ext_vector_type(2)));
+
+template <class Lane>
+QR_HOST_DEVICE Lanes<Lane> lanes(u32 pair) {
+  return __builtin_bit_cast(Lanes<Lane>, pair);
+}
+
+template <class TwoLanes>
+QR_HOST_DEVICE u32 pair_of(TwoLanes two) {
+  return __builtin_bit_cast(u32, two);
+}
+
+QR_HOST_DEVICE u32 low_lanes(u32 a, u32 b) { return __builtin_amdgcn_perm(b, a, 0x05040100); }
+
+// Given two constants, the compiler would spend an instruction on each.
+QR_HOST_DEVICE u32 and_or(u32 word, u32 mask, u32 bits) {
+  u32 result;
+  asm("v_and_or_b32 %0, %1, %2, %3" : "=v"(result) : "v"(word), "s"(mask), "v"(bits));
+  return result;
+}
+
+QR_HOST_DEVICE Float2 widen_fp16(u32 pair) {
+  const auto two = lanes<_Float16>(pair);
+  return {static_cast<float>(two.x), static_cast<float>(two.y)};
+}
+
+QR_HOST_DEVICE u32 narrow_fp16(Float2 v) {
+  return pair_of(__builtin_convertvector((Lanes<float>{v.x, v.y}), Lanes<_Float16>));
+}
+
+QR_HOST_DEVICE u32 narrow_bf16(Float2 v) {
+#if defined(__gfx950__)
+  return pair_of(__builtin_convertvector((Lanes<float>{v.x, v.y}), Lanes<__bf16>));
+#else
+  const auto round = [](float x) {
+    return __builtin_isnan(x) ? ~detail::kSignBit : detail::round_bits(__builtin_bit_cast(u32, x), 16);
+  };
+  return __builtin_amdgcn_perm(round(v.y), round(v.x), 0x07060302);
+#endif
+}
+
+template <class Lane>
+QR_HOST_DEVICE u32 max_lanes(u32 a, u32 b, u32 c) {
+  return pair_of(
+      __builtin_elementwise_max(__builtin_elementwise_max(lanes<Lane>(a), lanes<Lane>(b)), lanes<Lane>(c)));
+}
+
+QR_HOST_DEVICE u32 max_i16x2(u32 a, u32 b, u32 c) { return max_lanes<short>(a, b, c); }
+QR_HOST_DEVICE u32 max_u16x2(u32 a, u32 b, u32 c) { return max_lanes<u16>(a, b, c); }
+
+QR_HOST_DEVICE u32 clamp_i16x2(u32 pair, u32 top) {
+  return max_lanes<short>(pair_of(__builtin_elementwise_min(lanes<short>(pair), lanes<short>(top))), 0, 0);
+}
+
+QR_HOST_DEVICE u32 add_i16x2(u32 a, u32 b) { return pair_of(lanes<u16>(a) + lanes<u16>(b)); }
+
+QR_HOST_DEVICE u32 fma_fp16x2(u32 a, u32 b, u32 c) {
+  return pair_of(__builtin_elementwise_fma(lanes<_Float16>(a), lanes<_Float16>(b), lanes<_Float16>(c)));
+}
+
+QR_HOST_DEVICE float fma(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
+QR_HOST_DEVICE float reciprocal(float x) { return 1.0F / x; }
+
+QR_HOST_DEVICE float add(float a, float b) {
+#pragma clang fp reassociate(off)
+  return a + b;
+}
+
+}  // namespace arch
+QR_END_NAMESPACE

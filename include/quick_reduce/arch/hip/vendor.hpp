@@ -1,0 +1,56 @@
+// Where HIP's runtime differs from CUDA's. See ../cuda/vendor.hpp for the other half.
+#pragma once
+
+#include <quick_reduce/arch/runtime_types.hpp>
+
+#define QR_VENDOR(name) hip##name
+
+QR_BEGIN_NAMESPACE
+namespace arch {
+
+inline constexpr const char* kBackendName = "HIP";
+inline constexpr const char* kQueueVariable = "GPU_MAX_HW_QUEUES";
+inline constexpr int kDefaultQueues = 4;
+inline constexpr const char* kIpcAdvice =
+    "ranks need one node and peer access between GPUs, and a forced HSA_ENABLE_IPC_MODE_LEGACY can break IPC";
+
+using DeviceProperties = hipDeviceProp_t;
+using PointerAttributes = hipPointerAttribute_t;
+
+inline hipError_t clock_rate_khz(int* rate, int device) {
+  return hipDeviceGetAttribute(rate, hipDeviceAttributeWallClockRate, device);
+}
+
+/// Memory from hipMalloc is coherent with other GPUs only at kernel boundaries.
+inline hipError_t allocate_peer(void** memory, std::size_t bytes) {
+  return hipExtMallocWithFlags(memory, bytes, hipDeviceMallocUncached);
+}
+
+inline hipError_t allocate_pinned(void** memory, std::size_t bytes) {
+  return hipHostMalloc(memory, bytes, hipHostMallocMapped | hipHostMallocPortable | hipHostMallocCoherent);
+}
+
+inline hipError_t free_pinned(void* memory) { return hipHostFree(memory); }
+
+inline constexpr const char* kPeerMemoryAdvice = "from hipExtMallocWithFlags(hipDeviceMallocUncached), not hipMalloc";
+inline bool is_peer_memory(const hipPointerAttribute_t& memory) {
+  return memory.type == hipMemoryTypeDevice && memory.allocationFlags == hipDeviceMallocUncached;
+}
+
+inline hipError_t allocation_range(void** base, std::size_t* bytes, void* memory) {
+  return hipMemGetAddressRange(base, bytes, memory);
+}
+
+inline hipError_t pageable_access(int* supported, int device) {
+  return hipDeviceGetAttribute(supported, hipDeviceAttributePageableMemoryAccess, device);
+}
+
+inline bool can_start_early(const hipFuncAttributes& /*kernel*/) { return false; }
+
+inline hipError_t launch_kernel(const void* kernel, dim3 grid, dim3 block, void** arguments, hipStream_t stream,
+                                bool /*early*/) {
+  return hipLaunchKernel(kernel, grid, block, arguments, 0, stream);
+}
+
+}  // namespace arch
+QR_END_NAMESPACE

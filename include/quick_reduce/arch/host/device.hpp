@@ -1,0 +1,108 @@
+// Device primitives on CPU threads. Ordering uses release and acquire operations rather than fences, so that
+// ThreadSanitizer can follow it.
+#pragma once
+
+#include <quick_reduce/arch/host/grid.hpp>
+
+#include <atomic>
+#include <chrono>
+
+QR_BEGIN_NAMESPACE
+namespace arch {
+
+/// If set, called before every access to a workspace. Tests sleep in it to explore other interleavings.
+inline std::atomic<void (*)()> before_access{nullptr};
+
+inline void interleave() {
+  if (const auto hook = before_access.load(std::memory_order_relaxed)) hook();
+}
+
+/// Wall-clock time, in ticks of DeviceInfo::ticks_per_ms.
+inline u64 clock() {
+  using std::chrono::steady_clock;
+  return std::chrono::duration_cast<std::chrono::nanoseconds>(steady_clock::now().time_since_epoch()).count();
+}
+
+/// Called between polls, `spins` counting up from 1.
+inline void relax(u32 spins) {
+  if (spins < 1024) {
+    std::this_thread::yield();
+  } else {
+    std::this_thread::sleep_for(std::chrono::microseconds(10));
+  }
+}
+
+/// Keeps the compiler from merging divergent code before and after it, which could make the lanes of a wave
+/// poll before their neighbours have sent. Every thread of the block must reach it.
+inline void converge() {}
+
+/// Brackets the work of a kernel started by launch_early(): nothing may be read or written before the first,
+/// and no peer be waited for after the second.
+inline void await_earlier_kernel() {}
+inline void admit_next_kernel() {}
+
+// Single words (u32 or u64), atomic and visible to every GPU and the host.
+
+template <class Word>
+Word load_relaxed(const Word* from) {
+  interleave();
+  return __atomic_load_n(from, __ATOMIC_RELAXED);
+}
+
+template <class Word>
+void store_relaxed(Word* to, Word word) {
+  interleave();
+  __atomic_store_n(to, word, __ATOMIC_RELAXED);
+}
+
+/// A store to shared memory that other threads of the block may make at the same time. Any one of them wins.
+inline void store_contended(u32* to, u32 word) { store_relaxed(to, word); }
+
+// A lock between kernels of one rank.
+
+inline u64 claim(u64* lock, u64 taken) { return __atomic_exchange_n(lock, taken, __ATOMIC_ACQUIRE); }
+inline void unclaim(u64* lock, u64 word) { __atomic_store_n(lock, word, __ATOMIC_RELEASE); }
+
+// Payload behind a flag. To send: store_payload, drain (every thread), a block barrier, store_release.
+// To receive: load_relaxed until the flag shows, acquire, a block barrier, load_payload.
+// A piece is a u16, u32, u64 or Vector, and `workspace` is the same on all threads of the block.
+
+template <class Piece>
+void store_payload(std::byte* workspace, u32 offset, Piece piece) {
+  interleave();
+  memcpy(workspace + offset, &piece, sizeof(piece));
+}
+
+template <class Piece>
+Piece load_payload(const std::byte* workspace, u32 offset) {
+  interleave();
+  Piece piece;
+  memcpy(&piece, workspace + offset, sizeof(piece));
+  return piece;
+}
+
+inline void drain() {}
+
+inline void store_release(u32* flag, u32 word) {
+  interleave();
+  __atomic_store_n(flag, word, __ATOMIC_RELEASE);
+}
+
+inline void acquire(const u32* flag) { static_cast<void>(__atomic_load_n(flag, __ATOMIC_ACQUIRE)); }
+
+// Sixteen bytes of a tensor that are touched once. The address is a multiple of 16, or else of 2.
+
+template <bool Aligned>
+Vector load_tensor(const void* from) {
+  Vector vector;
+  memcpy(&vector, from, sizeof(vector));
+  return vector;
+}
+
+template <bool Aligned>
+void store_tensor(void* to, const Vector& vector) {
+  memcpy(to, &vector, sizeof(vector));
+}
+
+}  // namespace arch
+QR_END_NAMESPACE

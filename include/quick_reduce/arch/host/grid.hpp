@@ -1,0 +1,96 @@
+// A grid of CPU threads: one std::thread for each thread of a kernel.
+#pragma once
+
+#include <quick_reduce/core/basics.hpp>
+
+#include <condition_variable>
+#include <functional>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <thread>
+#include <vector>
+
+QR_BEGIN_NAMESPACE
+
+struct Dim3 {
+  // Implicit, like dim3.
+  constexpr Dim3(unsigned nx = 1, unsigned ny = 1, unsigned nz = 1) : x(nx), y(ny), z(nz) {}  // NOLINT
+
+  unsigned x;
+  unsigned y;
+  unsigned z;
+};
+
+namespace arch {
+
+/// What the threads of a block share.
+class Block {
+ public:
+  void barrier(int threads) {
+    std::unique_lock lock(mutex_);
+    const u64 round = arrivals_++ / threads;
+    if (arrivals_ % threads == 0) released_.notify_all();
+    released_.wait(lock, [&] { return arrivals_ / threads > round; });
+  }
+
+  template <class T>
+  T& shared() {
+    static constexpr char kKey = 0;
+    const std::scoped_lock lock(mutex_);
+    auto& storage = shared_[&kKey];
+    if (!storage) storage = std::make_shared<T>();
+    return *static_cast<T*>(storage.get());
+  }
+
+ private:
+  std::mutex mutex_;
+  std::condition_variable released_;
+  u64 arrivals_ = 0;
+  std::map<const void*, std::shared_ptr<void>> shared_;
+};
+
+struct Place {
+  Block* block;
+  int thread;
+  int threads;
+  int index;
+  int blocks;
+};
+
+inline thread_local Place place{};
+
+/// Runs `body` on every thread of a grid. Like a GPU it keeps a limited number of blocks resident, and starts
+/// them in order.
+inline void run_grid(int blocks, int threads, const std::function<void()>& body) {
+  constexpr int kResidentBlocks = 16;
+  const int resident = detail::min(blocks, kResidentBlocks);
+  std::vector<Block> shared(blocks);
+  const auto work = [&](int id) {
+    for (int index = id / threads; index < blocks; index += resident) {
+      place = {&shared[index], id % threads, threads, index, blocks};
+      body();
+    }
+  };
+  std::vector<std::thread> helpers;
+  for (int id = 1; id < resident * threads; ++id) helpers.emplace_back(work, id);
+  work(0);
+  for (auto& helper : helpers) helper.join();
+  place = {};
+}
+
+}  // namespace arch
+
+inline int thread_index() { return arch::place.thread; }
+inline int block_size() { return arch::place.threads; }
+inline int block_index() { return arch::place.index; }
+inline int grid_size() { return arch::place.blocks; }
+inline void sync_block() { arch::place.block->barrier(block_size()); }
+
+/// The block's one `T` in shared memory.
+template <class T>
+T& block_shared() {
+  return arch::place.block->shared<T>();
+}
+
+QR_END_NAMESPACE

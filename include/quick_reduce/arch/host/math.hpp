@@ -1,0 +1,78 @@
+// Packed arithmetic in portable C++. A "pair" is a word that holds two 16-bit lanes.
+#pragma once
+
+#include <quick_reduce/core/software_float.hpp>
+
+QR_BEGIN_NAMESPACE
+namespace arch {
+
+/// The low lanes of `a` and `b`, as a pair.
+QR_HOST_DEVICE u32 low_lanes(u32 a, u32 b) { return (a & 0xffffU) | b << 16U; }
+
+QR_HOST_DEVICE u32 and_or(u32 word, u32 mask, u32 bits) { return (word & mask) | bits; }
+
+QR_HOST_DEVICE Float2 widen_fp16(u32 pair) {
+  return {detail::fp16_to_float(pair), detail::fp16_to_float(pair >> 16U)};
+}
+
+QR_HOST_DEVICE u32 narrow_fp16(Float2 v) {
+  return low_lanes(detail::float_to_fp16(v.x), detail::float_to_fp16(v.y));
+}
+
+QR_HOST_DEVICE u32 narrow_bf16(Float2 v) {
+  return low_lanes(detail::float_to_bf16(v.x), detail::float_to_bf16(v.y));
+}
+
+template <class Lane, bool Largest>
+QR_HOST_DEVICE u32 pick_lanes(u32 a, u32 b) {
+  const bool low = (static_cast<Lane>(a) > static_cast<Lane>(b)) == Largest;
+  const bool high = (static_cast<Lane>(a >> 16U) > static_cast<Lane>(b >> 16U)) == Largest;
+  return low_lanes(low ? a : b, (high ? a : b) >> 16U);
+}
+
+QR_HOST_DEVICE u32 max_i16x2(u32 a, u32 b, u32 c) {
+  return pick_lanes<std::int16_t, true>(pick_lanes<std::int16_t, true>(a, b), c);
+}
+
+QR_HOST_DEVICE u32 max_u16x2(u32 a, u32 b, u32 c) {
+  return pick_lanes<u16, true>(pick_lanes<u16, true>(a, b), c);
+}
+
+/// Each signed lane clamped to [0, that lane of `top`].
+QR_HOST_DEVICE u32 clamp_i16x2(u32 pair, u32 top) {
+  return pick_lanes<std::int16_t, true>(pick_lanes<std::int16_t, false>(pair, top), 0);
+}
+
+QR_HOST_DEVICE u32 add_i16x2(u32 a, u32 b) { return low_lanes(a + b, (a >> 16U) + (b >> 16U)); }
+
+/// a * b + c of fp16 values, rounded to odd so that rounding again to fp16 does not round twice.
+QR_HOST_DEVICE float fma_to_odd(float a, float b, float c) {
+  constexpr u64 kDropped = (u64{1} << 29U) - 1;
+  const auto exact = detail::bit_cast<u64>(static_cast<double>(a) * b + c);
+  return static_cast<float>(detail::bit_cast<double>((exact | ((exact & kDropped) + kDropped)) & ~kDropped));
+}
+
+QR_HOST_DEVICE u32 fma_fp16x2(u32 a, u32 b, u32 c) {
+  const Float2 x = widen_fp16(a);
+  const Float2 y = widen_fp16(b);
+  const Float2 z = widen_fp16(c);
+  return narrow_fp16({fma_to_odd(x.x, y.x, z.x), fma_to_odd(x.y, y.y, z.y)});
+}
+
+QR_HOST_DEVICE float fma(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
+
+/// Correctly rounded.
+QR_HOST_DEVICE float reciprocal(float x) { return 1.0F / x; }
+
+/// One addition that fast-math options may not reorder.
+QR_HOST_DEVICE float add(float a, float b) {
+#if defined(__FAST_MATH__)
+  const volatile float sum = a + b;
+  return sum;
+#else
+  return a + b;
+#endif
+}
+
+}  // namespace arch
+QR_END_NAMESPACE

@@ -1,0 +1,11 @@
+// The host side of a back end: devices, memory, streams, launches and graphs. host/runtime.hpp is the
+// specification. Functions throw Error with ErrorCode::kRuntime.
+#pragma once
+
+#include <quick_reduce/arch/backend.hpp>
+
+#if defined(QR_BACKEND_HOST)
+#include <quick_reduce/arch/host/runtime.hpp>
+#else
+#include <quick_reduce/arch/gpu/runtime.hpp>
+#endif

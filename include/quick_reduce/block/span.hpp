@@ -1,0 +1,95 @@
+// The elements of a tensor that one thread turns into one packet.
+#pragma once
+
+#include <quick_reduce/arch/device.hpp>
+#include <quick_reduce/cast/values.hpp>
+
+QR_BEGIN_NAMESPACE
+
+/// Tensors are cut into windows of this many consecutive values. No quantization block crosses a window.
+inline constexpr int kWindow = 128;
+
+/// `N` elements of one window. The threads that share a window take its 16-byte pieces in turn, so that each owns
+/// a whole quantization block and their accesses still coalesce. Load and store functors are given a span.
+template <class T, int N>
+class Span {
+ public:
+  using Values = quick_reduce::Values<T, N>;
+  static constexpr int kSize = N;
+  static constexpr int kLanes = kWindow / N;
+
+  /// The `lane`-th span of the window that starts at element `window`, of which `size` elements exist.
+  QR_HOST_DEVICE Span(i64 window, int size, int lane) : first_(window + lane * kPiece), room_(size - lane * kPiece) {}
+
+  /// Where value `i` lies in the tensor.
+  [[nodiscard]] QR_HOST_DEVICE i64 index(int i) const { return first_ + offset(i); }
+  /// False past the tensor's end. Such values must load as zero and must not be stored.
+  [[nodiscard]] QR_HOST_DEVICE bool contains(int i) const { return offset(i) < room_; }
+
+  /// `tensor` needs only the alignment of its elements.
+  [[nodiscard]] QR_DEVICE Values load(const T* tensor) const {
+    const T* from = tensor + first_;
+    if (!contains(N - 1)) return load_ragged(from);
+    return is_aligned(from) ? load_pieces<true>(from) : load_pieces<false>(from);
+  }
+
+  QR_DEVICE void store(T* tensor, const Values& values) const {
+    T* to = tensor + first_;
+    if (!contains(N - 1)) {
+      store_ragged(to, values);
+    } else if (is_aligned(to)) {
+      store_pieces<true>(to, values);
+    } else {
+      store_pieces<false>(to, values);
+    }
+  }
+
+ private:
+  static constexpr int kPiece = sizeof(Vector) / sizeof(T);
+  static constexpr int kPieces = N / kPiece;
+  static constexpr int kPerWord = sizeof(u32) / sizeof(T);
+  static_assert(N % kPiece == 0 && kWindow % N == 0, "quick_reduce: a codec's kValues is 8, 16, 32, 64 or 128");
+  using Bits = std::conditional_t<kPerWord == 2, u16, u32>;
+
+  static QR_HOST_DEVICE constexpr int offset(int i) { return i / kPiece * kPiece * kLanes + i % kPiece; }
+
+  static QR_DEVICE bool is_aligned(const T* address) {
+    return reinterpret_cast<std::uintptr_t>(address) % sizeof(Vector) == 0;
+  }
+
+  template <bool Aligned>
+  static QR_DEVICE Values load_pieces(const T* from) {
+    Array<Vector, kPieces> pieces;
+    QR_UNROLL
+    for (int i = 0; i < kPieces; ++i) pieces[i] = arch::load_tensor<Aligned>(from + offset(i * kPiece));
+    return detail::bit_cast<Values>(pieces);
+  }
+
+  template <bool Aligned>
+  static QR_DEVICE void store_pieces(T* to, const Values& values) {
+    const auto pieces = detail::bit_cast<Array<Vector, kPieces>>(values);
+    QR_UNROLL
+    for (int i = 0; i < kPieces; ++i) arch::store_tensor<Aligned>(to + offset(i * kPiece), pieces[i]);
+  }
+
+  QR_DEVICE Values load_ragged(const T* from) const {
+    Values values{};
+    QR_UNROLL
+    for (int i = 0; i < N; ++i) {
+      if (contains(i)) values.words[i / kPerWord] |= u32{detail::bit_cast<Bits>(from[offset(i)])} << (i % kPerWord * 16);
+    }
+    return values;
+  }
+
+  QR_DEVICE void store_ragged(T* to, const Values& values) const {
+    QR_UNROLL
+    for (int i = 0; i < N; ++i) {
+      if (contains(i)) to[offset(i)] = detail::bit_cast<T>(static_cast<Bits>(values.words[i / kPerWord] >> (i % kPerWord * 16)));
+    }
+  }
+
+  i64 first_;
+  int room_;  ///< Elements from first_ to the end of the window or tensor.
+};
+
+QR_END_NAMESPACE

@@ -1,0 +1,45 @@
+// Packs 32 codes of any width without gaps. Codes go in pairs, so each operation moves two: the low lanes of
+// the words form one bit stream and the high lanes another.
+#pragma once
+
+#include <quick_reduce/core/basics.hpp>
+
+QR_BEGIN_NAMESPACE
+namespace detail {
+
+template <int Bits>
+class BitPacking {
+ public:
+  /// A word in whose lanes two codes start at bit `shift`. Its other bits are unspecified.
+  struct Field {
+    u32 lanes;
+    u32 shift;
+  };
+
+  /// Stores the `i`-th pair of codes into words that started as zero.
+  template <int Words>
+  static QR_HOST_DEVICE void put(Array<u32, Words>& words, int i, u32 codes) {
+    if (fits(i)) {
+      words[word(i)] += codes << shift(i);
+    } else {
+      const u32 head = codes & twice(0xffffU >> shift(i));
+      words[word(i)] += head << shift(i);
+      words[word(i) + 1] += (codes - head) >> (16 - shift(i));
+    }
+  }
+
+  template <int Words>
+  static QR_HOST_DEVICE Field get(const Array<u32, Words>& words, int i) {
+    if (fits(i)) return {words[word(i)], shift(i)};
+    const u32 head = twice(0xffffU >> shift(i));
+    return {((words[word(i)] >> shift(i)) & head) | ((words[word(i) + 1] << (16 - shift(i))) & ~head), 0};
+  }
+
+ private:
+  static QR_HOST_DEVICE constexpr int word(int i) { return i * Bits / 16; }
+  static QR_HOST_DEVICE constexpr u32 shift(int i) { return i * Bits % 16; }
+  static QR_HOST_DEVICE constexpr bool fits(int i) { return shift(i) + Bits <= 16; }
+};
+
+}  // namespace detail
+QR_END_NAMESPACE

@@ -1,0 +1,61 @@
+// Block-scaled integers: 32 codes of `Bits` bits and one bf16 scale, so Bits + 0.5 bits a value.
+#pragma once
+
+#include <quick_reduce/codec/bit_packing.hpp>
+#include <quick_reduce/codec/block_scale.hpp>
+#include <quick_reduce/codec/contract.hpp>
+
+QR_BEGIN_NAMESPACE
+
+/// The block's value of largest magnitude maps to -2^(Bits-1), whatever its sign, so that no code goes unused.
+/// `Tensor` and `Cast` are filled in by the collectives: write `Int<4>`.
+template <int Bits, class Tensor = float, class Cast = NoCast>
+struct Int {
+  static_assert(Bits >= 2 && Bits <= 8, "quick_reduce: Int takes 2 to 8 bits");
+
+  static constexpr char kName[] = {'I', 'N', 'T', '0' + Bits, '\0'};
+  static constexpr int kValues = 32;
+  static constexpr int kBytes = kValues * Bits / 8 + 2;
+  /// One step of the code, in units of the scale.
+  static constexpr float kStep = 1.0F / (1U << (Bits - 1U));
+  /// A value opposite to the peak is clamped by up to a step, and rounding the scale adds 2^-8.
+  static constexpr float kError = kStep + 0x1p-8F;
+
+  template <class T, class Policy, int Wanted>
+  using For = Int<Bits, T, Policy>;
+
+  template <class U>
+  static QR_HOST_DEVICE Packet<kBytes> encode(const Values<U, kValues>& values) {
+    const auto scale = detail::BlockScale::of<Tensor>(values);
+    const float normalizer = scale.normalizer();
+    const float factor = scale.normalized_inverse() / kStep;
+    Packet<kBytes> packet{};
+    QR_UNROLL
+    for (int i = 0; i < kValues / 2; ++i) {
+      const Float2 two = values.pair(i);
+      Packing::put(packet.words, i,
+                   Cast::template to_codes<Bits>({two.x * normalizer, two.y * normalizer}, factor));
+    }
+    packet.words[kScaleWord] = scale.bits();
+    return packet;
+  }
+
+  static QR_HOST_DEVICE Values<float, kValues> decode(const Packet<kBytes>& packet, float weight = 1) {
+    // Code times step is exact in fp32, so it does not matter whether the compiler fuses it into a sum.
+    const float step = detail::BlockScale(packet.words[kScaleWord]).value() * (kStep * weight);
+    Values<float, kValues> values;
+    QR_UNROLL
+    for (int i = 0; i < kValues / 2; ++i) {
+      const auto field = Packing::get(packet.words, i);
+      const Float2 codes = Cast::template from_codes<Bits>(field.lanes, field.shift);
+      values.set_pair(i, {codes.x * step, codes.y * step});
+    }
+    return values;
+  }
+
+ private:
+  using Packing = detail::BitPacking<Bits>;
+  static constexpr int kScaleWord = Bits;
+};
+
+QR_END_NAMESPACE

@@ -1,0 +1,60 @@
+// The fp32 sum of the ranks' packets for one block.
+#pragma once
+
+#include <quick_reduce/codec/contract.hpp>
+
+QR_BEGIN_NAMESPACE
+namespace detail {
+
+template <class Codec, class T>
+class Sum {
+ public:
+  static constexpr int kValues = Codec::kValues;
+
+  QR_HOST_DEVICE Sum() {
+    QR_UNROLL
+    for (int i = 0; i < kValues; ++i) sums_[i] = -0.0F;  // The identity: 0 + -0 would lose the sign.
+  }
+
+  QR_HOST_DEVICE void add(const Packet<Codec::kBytes>& packet) {
+    const auto values = Codec::decode(packet, kWeight);
+    QR_UNROLL
+    for (int i = 0; i < kValues; ++i) {
+      sums_[i] = kIsLossless<Codec> ? arch::add(sums_[i], values[i]) : sums_[i] + values[i];
+    }
+  }
+
+  /// Adds values that did not have to travel.
+  QR_HOST_DEVICE void add(const Values<T, kValues>& values) {
+    QR_UNROLL
+    for (int i = 0; i < kValues; ++i) sums_[i] += values[i] * kWeight;
+  }
+
+  /// A sum that quantization alone may have carried past the largest `T` is brought back to it. One that is
+  /// further out has truly overflowed, and is left to become infinite.
+  QR_HOST_DEVICE Values<float, kValues> total(int ranks) {
+    if constexpr (!kIsLossless<Codec>) {
+      constexpr float kLimit = kLargest<T> * kWeight;
+      float largest = 0;
+      QR_UNROLL
+      for (int i = 0; i < kValues; ++i) largest = fmaxf(largest, fabsf(sums_[i]));
+      if (largest > kLimit) {
+        const float doubtful = kLimit * (1 + static_cast<float>(ranks) * Codec::kError);
+        QR_UNROLL
+        for (int i = 0; i < kValues; ++i) {
+          if (fabsf(sums_[i]) <= doubtful) sums_[i] = fminf(fmaxf(sums_[i], -kLimit), kLimit);
+        }
+      }
+    }
+    return Values<float, kValues>::from([&](int i) { return sums_[i] * (1 / kWeight); });
+  }
+
+ private:
+  /// Quantized values of a type with fp32's range are summed at a sixteenth, where eight cannot overflow.
+  static constexpr float kWeight = kIsLossless<Codec> || kIsHalf<T> ? 1.0F : 0x1p-4F;
+
+  Array<float, kValues> sums_;
+};
+
+}  // namespace detail
+QR_END_NAMESPACE

@@ -1,0 +1,77 @@
+// The vocabulary of device code: integer names, a register array and a few helpers that, unlike the standard
+// library's, can be called from a kernel.
+#pragma once
+
+#include <quick_reduce/arch/backend.hpp>
+
+#include <cmath>
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+
+QR_BEGIN_NAMESPACE
+
+using u8 = std::uint8_t;
+using u16 = std::uint16_t;
+using u32 = std::uint32_t;
+using u64 = std::uint64_t;
+using i32 = std::int32_t;
+using i64 = std::int64_t;
+
+inline constexpr int kMaxRanks = 8;
+
+/// Stays in registers as long as every index is a constant after unrolling.
+template <class T, int N>
+struct Array {
+  T items[N];
+
+  QR_HOST_DEVICE constexpr T& operator[](int i) { return items[i]; }
+  QR_HOST_DEVICE constexpr const T& operator[](int i) const { return items[i]; }
+};
+
+struct Float2 {
+  float x;
+  float y;
+};
+
+/// The widest memory access.
+struct alignas(16) Vector {
+  Array<u32, 4> words;
+};
+
+namespace detail {
+
+template <class To, class From>
+QR_HOST_DEVICE To bit_cast(const From& from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  memcpy(static_cast<void*>(&to), static_cast<const void*>(&from), sizeof(To));
+  return to;
+}
+
+template <class T>
+QR_HOST_DEVICE constexpr T min(T a, T b) {
+  return b < a ? b : a;
+}
+
+template <class T>
+QR_HOST_DEVICE constexpr T max(T a, T b) {
+  return a < b ? b : a;
+}
+
+template <class T>
+QR_HOST_DEVICE constexpr T ceil_div(T a, T b) {
+  return (a + b - 1) / b;
+}
+
+template <class T>
+QR_HOST_DEVICE constexpr T round_up(T a, T multiple) {
+  return ceil_div(a, multiple) * multiple;
+}
+
+/// `half` in both 16-bit lanes of a word.
+QR_HOST_DEVICE constexpr u32 twice(u32 half) { return half * 0x10001U; }
+
+}  // namespace detail
+
+QR_END_NAMESPACE

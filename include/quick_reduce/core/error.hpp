@@ -1,0 +1,58 @@
+// The one exception type that host functions throw.
+#pragma once
+
+#include <quick_reduce/core/basics.hpp>
+
+#include <sstream>
+#include <stdexcept>
+#include <string>
+
+QR_BEGIN_NAMESPACE
+
+enum class ErrorCode : u8 {
+  kNone,
+  kInvalidArgument,  ///< Refused before anything was launched or written.
+  kRuntime,          ///< The GPU runtime or the operating system failed.
+  kSetup,            ///< The ranks could not be connected.
+  // A collective failed on the device. These are sticky: the group has to be made anew.
+  kTimeout,   ///< A rank did not arrive in time.
+  kMismatch,  ///< Ranks made different calls.
+  kAborted,   ///< A rank called abort(), or was closed during a call.
+  kOverlap,   ///< Two kernels of one rank used the workspace at once.
+  kCapacity,  ///< A kernel's launch shape does not fit the workspace.
+};
+
+class Error : public std::runtime_error {
+ public:
+  static constexpr std::string_view kPrefix = "quick_reduce: ";
+
+  Error(ErrorCode code, const std::string& message, int rank = -1)
+      : std::runtime_error(std::string(kPrefix) + message), code_(code), rank_(rank) {}
+
+  [[nodiscard]] ErrorCode code() const noexcept { return code_; }
+  /// The rank at fault, or -1 where there is none.
+  [[nodiscard]] int rank() const noexcept { return rank_; }
+
+ private:
+  ErrorCode code_;
+  int rank_;
+};
+
+namespace detail {
+
+template <class... Parts>
+std::string concat(const Parts&... parts) {
+  std::ostringstream text;
+  (text << ... << parts);
+  return text.str();
+}
+
+/// Refuses an argument unless `holds`. The message is only built on failure.
+template <class... Parts>
+void require(bool holds, const Parts&... message) {
+  if (!holds) throw Error(ErrorCode::kInvalidArgument, concat(message...));
+}
+
+}  // namespace detail
+
+QR_END_NAMESPACE

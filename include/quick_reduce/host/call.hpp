@@ -1,0 +1,89 @@
+// The description of a call, and the checks that come before anything is launched.
+#pragma once
+
+#include <quick_reduce/arch/runtime.hpp>
+#include <quick_reduce/block/partition.hpp>
+#include <quick_reduce/device/schedule.hpp>
+#include <quick_reduce/peer/view.hpp>
+
+#include <optional>
+
+QR_BEGIN_NAMESPACE
+
+/// All ranks must pass the same options.
+struct Options {
+  /// Use the level's own codec even where sending exactly would be as fast.
+  bool pin_codec = false;
+  /// With a Level: use CastBf16ToFp16. With a codec, the cast policy is a template argument instead.
+  bool cast = false;
+  /// Use at most this many blocks, to leave room for other kernels. 0 is no cap.
+  int max_blocks = 0;
+  /// If not 0, the tensor is rows of this length, and a row's result has the same bits in any batch.
+  std::size_t row_length = 0;
+  /// Overrides the planner, and pins the codec.
+  std::optional<Schedule> schedule;
+};
+
+namespace detail {
+
+struct Call {
+  Operation operation;
+  std::size_t count;
+  const Options& options;
+
+  [[nodiscard]] Partition partition(int world, Algorithm algorithm) const {
+    if (algorithm == Algorithm::kOneShot) return Partition::one_shot(static_cast<i64>(count));
+    return {operation, static_cast<i64>(count), world, static_cast<i64>(options.row_length)};
+  }
+};
+
+inline void check_call(const Call& call) {
+  const std::size_t row = call.options.row_length;
+  require(call.count < u64{1} << 48U, "count must be below 2^48, not ", static_cast<i64>(call.count));
+  require(call.options.max_blocks >= 0, "options.max_blocks must not be negative, but is ", call.options.max_blocks);
+  if (row == 0) return;
+  require(row < u64{1} << 38U && call.count % row == 0, "options.row_length ", static_cast<i64>(row),
+          " does not divide count ", call.count);
+  require(call.count / row * ceil_div<u64>(row, kWindow) < u64{1} << 28U, "count ", call.count,
+          " is too large for options.row_length ", row, ": the limit is 2^28 windows of ", kWindow, " values");
+}
+
+inline void check_schedule(const Schedule& schedule, const Call& call, int world, int most_blocks) {
+  require(schedule.algorithm <= Algorithm::kPipelined, "schedule.algorithm must be an Algorithm");
+  require(schedule.algorithm != Algorithm::kOneShot ||
+              (call.operation == Operation::kAllReduce && call.options.row_length == 0),
+          "schedule.algorithm can be one-shot only for an all-reduce without options.row_length");
+  const int least_threads = schedule.algorithm == Algorithm::kTwoShot ? world : 1;
+  require(schedule.threads >= least_threads && schedule.threads <= Schedule::kMaxThreads, "schedule.threads must be ",
+          least_threads, " to ", Schedule::kMaxThreads, ", not ", schedule.threads);
+  require(schedule.blocks >= 1 && schedule.blocks <= most_blocks, "schedule.blocks must be 1 to ", most_blocks, ", not ",
+          schedule.blocks);
+#ifndef QR_X_EARLY
+  require(schedule.tile >= 0, "schedule.tile must not be negative, but is ", schedule.tile);
+#endif
+}
+
+/// `locate` also asks the runtime where the tensors are. It cannot tell for memory that a graph will allocate.
+inline void check_tensors(const View& view, const Call& call, const void* input, const void* output,
+                          std::size_t element_bytes, bool locate) {
+  if (call.count == 0) return;
+  for (const auto& [name, tensor] : {std::pair{"input", input}, std::pair{"output", output}}) {
+    require(tensor != nullptr, name, " is null");
+    require(reinterpret_cast<std::uintptr_t>(tensor) % element_bytes == 0, name, " is not aligned to its ",
+            element_bytes, "-byte elements");
+    require(!locate || arch::is_reachable(tensor, view.device), name, " is host memory that the GPU cannot reach");
+  }
+  const std::size_t piece = call.count * element_bytes;
+  const std::size_t whole = call.operation == Operation::kAllReduce ? piece : piece * view.world();
+  const std::size_t own = call.operation == Operation::kAllReduce ? 0 : piece * view.rank;
+  const bool gathers = call.operation == Operation::kAllGather;
+  const auto large = reinterpret_cast<std::uintptr_t>(gathers ? output : input);
+  const auto small = reinterpret_cast<std::uintptr_t>(gathers ? input : output);
+  require(small == large + own || small + piece <= large || small >= large + whole,
+          "input and output overlap without being in place",
+          call.operation == Operation::kAllReduce ? "" : " (the smaller must be this rank's piece of the larger)");
+}
+
+}  // namespace detail
+
+QR_END_NAMESPACE

@@ -1,0 +1,53 @@
+// The host's record of a rank's calls: it numbers them, and keeps eager ones in order across streams.
+#pragma once
+
+#include <quick_reduce/device/kernels.hpp>
+#include <quick_reduce/host/kernel_registry.hpp>
+#include <quick_reduce/host/local_group.hpp>
+
+QR_BEGIN_NAMESPACE
+namespace detail {
+
+class CallLog {
+ public:
+  explicit CallLog(std::shared_ptr<LocalGroup> group) : group_(std::move(group)) {}
+
+  /// Every call takes a turn before its arguments are checked. If only one rank refuses a call, its next one then
+  /// cannot be summed with the call that the others are still in.
+  ///
+  /// Captured calls count from the last eager one, so that a capture abandoned on one rank is soon forgotten.
+  Turn take_turn(Stream stream) {
+    const bool captured = arch::is_capturing(stream);
+    captured_ = captured ? captured_ + 1 : 0;
+    eager_ += captured ? 0 : 1;
+    return {hash(group_->id(), eager_, captured_), captured ? 0 : static_cast<u32>(eager_ % 0xffffffffU) + 1};
+  }
+
+  /// Calls `launch()`, which starts `blocks` blocks on `stream`, after the last eager call.
+  template <class Launch>
+  void enqueue(const View& view, const Turn& turn, int blocks, Stream stream, Launch launch) {
+    if (turn.ticket == 0) return launch();
+    const u64 queue = arch::queue_of(stream);
+    group_->claim_stream(view.rank, queue, eager_);
+    if (last_.ticket != 0 && last_.queue != queue) {
+      Kernel<await_turn_kernel<>>::launch(1, 1, stream, view, last_.ticket, last_.blocks);
+    }
+    launch();
+    last_ = {queue, turn.ticket, blocks};
+  }
+
+ private:
+  struct Launched {
+    u64 queue;
+    u32 ticket;
+    int blocks;
+  };
+
+  std::shared_ptr<LocalGroup> group_;
+  u64 eager_ = 0;
+  u64 captured_ = 0;
+  Launched last_{};
+};
+
+}  // namespace detail
+QR_END_NAMESPACE

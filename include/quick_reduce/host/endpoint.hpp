@@ -1,0 +1,93 @@
+// What a communicator's rank owns. Ranks in one process cannot open each other's IPC handles, so they share
+// ownership of their endpoints instead.
+#pragma once
+
+#include <quick_reduce/host/self_test.hpp>
+#include <quick_reduce/host/workspace.hpp>
+
+#include <map>
+
+QR_BEGIN_NAMESPACE
+namespace detail {
+
+class Endpoint {
+ public:
+  /// On the current device.
+  static std::shared_ptr<Endpoint> create(int rank, int world, const Config& config) {
+    auto endpoint = std::make_shared<Endpoint>(Stamp::make(rank, world, config), config);
+    const std::scoped_lock lock(directory().mutex);
+    directory().endpoints[endpoint->stamp_.id] = endpoint;
+    return endpoint;
+  }
+
+  /// The endpoint of this process that has `stamp`.
+  static std::shared_ptr<Endpoint> find(const Stamp& stamp) {
+    const std::scoped_lock lock(directory().mutex);
+    const auto found = directory().endpoints.find(stamp.id);
+    auto endpoint = found == directory().endpoints.end() ? nullptr : found->second.lock();
+    if (!endpoint) throw Error(ErrorCode::kSetup, concat("rank ", stamp.rank, " has been closed"), stamp.rank);
+    return endpoint;
+  }
+
+  Endpoint(const Stamp& stamp, const Config& config) : stamp_(stamp), config_(config) {
+    verify_workspace(workspace(), config);
+    write_workspace(workspace(), stamp, stream_.get());
+  }
+
+  Endpoint(const Endpoint&) = delete;
+  Endpoint& operator=(const Endpoint&) = delete;
+  Endpoint(Endpoint&&) = delete;
+  Endpoint& operator=(Endpoint&&) = delete;
+
+  ~Endpoint() {
+    const std::scoped_lock lock(directory().mutex);
+    directory().endpoints.erase(stamp_.id);
+  }
+
+  [[nodiscard]] const Stamp& stamp() const { return stamp_; }
+  [[nodiscard]] int device() const { return device_; }
+  [[nodiscard]] void* workspace() const { return workspace_.get(); }
+  [[nodiscard]] const Monitor& monitor() const { return monitor_; }
+  [[nodiscard]] const View& view() const { return view_; }
+  [[nodiscard]] bool has_started() const { return started_; }
+
+  void attach(const std::vector<void*>& workspaces) {
+    view_ = make_view(stamp_.rank, workspaces, monitor_, config_, stream_.get());
+  }
+
+  void start_self_test(std::chrono::milliseconds patience) {
+    View hasty = view_;
+    hasty.timeout_ticks = min(view_.timeout_ticks, ticks(patience, device_));
+    self_test(hasty, stream_.get());
+    started_ = true;
+  }
+
+  void finish_self_test() const {
+    arch::synchronize(stream_.get());
+    check(view_);
+  }
+
+ private:
+  struct Directory {
+    std::mutex mutex;
+    std::map<u64, std::weak_ptr<Endpoint>> endpoints;
+  };
+
+  /// Never destroyed: a static Communicator's destructor still needs it.
+  static Directory& directory() {
+    static auto* const kDirectory = new Directory;
+    return *kDirectory;
+  }
+
+  Stamp stamp_;
+  Config config_;
+  int device_ = arch::current_device();
+  Workspace workspace_ = allocate_workspace(config_);
+  Monitor monitor_;
+  arch::OwnedStream stream_ = arch::make_stream();
+  View view_{};
+  std::atomic<bool> started_{false};
+};
+
+}  // namespace detail
+QR_END_NAMESPACE

@@ -1,0 +1,50 @@
+// The non-owning handle that kernels take by value.
+#pragma once
+
+#include <quick_reduce/peer/layout.hpp>
+
+QR_BEGIN_NAMESPACE
+namespace detail {
+
+/// Pinned host memory through which a rank's host and its kernels talk without synchronizing.
+struct Control {
+  enum Request : u32 { kNone, kClose, kAbort };
+
+  u32 fault;    ///< Written by kernels.
+  u32 request;  ///< Written by the host, and read by kernels that have been waiting for a while.
+};
+
+class CallLog;
+
+}  // namespace detail
+
+/// One rank's picture of its group. Get it from Communicator::view() or make_view(). It stays valid as long as
+/// the workspaces and the Monitor behind it.
+struct View {
+  Array<std::byte*, kMaxRanks> workspaces;  ///< Every rank's, as mapped on this rank's device.
+  detail::Control* control;
+  u64 timeout_ticks;
+  u64 close_ticks;  ///< The timeout once the rank is being closed.
+  Layout layout;
+  int rank;
+
+  // For the host's use.
+  int device;
+  int compute_units;  ///< Of the group's smallest device.
+  int device_shares;  ///< A kernel may fill one such share of the device.
+  detail::CallLog* log;
+
+  [[nodiscard]] QR_HOST_DEVICE int world() const { return layout.world; }
+
+  template <class T>
+  [[nodiscard]] QR_HOST_DEVICE T* at(int owner, u32 offset) const {
+    return reinterpret_cast<T*>(workspaces[owner] + offset);
+  }
+
+  /// The rank `distance` places on. Counting from oneself spreads the ranks' traffic over all links at once.
+  [[nodiscard]] QR_HOST_DEVICE int peer(int distance) const {
+    return rank + distance - (rank + distance >= world() ? world() : 0);
+  }
+};
+
+QR_END_NAMESPACE
