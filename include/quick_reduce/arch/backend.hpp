@@ -58,6 +58,8 @@
 #define QR_NO_UNROLL
 #endif
 
+#define QR_RARELY(condition) __builtin_expect(static_cast<bool>(condition), 0)
+
 #define QR_BEGIN_NAMESPACE \
   namespace quick_reduce { \
   inline namespace QR_ABI {

@@ -1,68 +1,106 @@
-// The low-latency protocol's unit of work: a collective over one packet in each thread, with no fence.
-//
-// Each packet has an owner. The thread of the same index on the owner sums it, and the others wait for the answer.
-// In one-shot every rank owns everything.
+// The low-latency protocol's unit of work: a collective over one packet of each shard for each lane, with no fence.
 #pragma once
 
-#include <quick_reduce/block/stages.hpp>
+#include <quick_reduce/block/route.hpp>
+#include <quick_reduce/codec/sum.hpp>
 #include <quick_reduce/peer/word_mail.hpp>
 
 QR_BEGIN_NAMESPACE
 namespace detail {
 
-/// A thread's part in an exchange. All of it but `owner` in one-shot is the same on every rank.
+template <class Codec, int MaxWorld = kMaxRanks>
+using WordMailOf = WordMail<PacketOf<Codec>, Codec::kBytes, MaxWorld>;
+
+template <class Codec>
+QR_HOST_DEVICE constexpr int exchange_capacity(const Layout& layout, bool one_shot) {
+  return WordMailOf<Codec>::capacity(layout, one_shot ? 1 : 2);
+}
+
+/// A thread's part in an exchange. It takes the shards of the ranks `distance`, `distance + teams`, ... places on,
+/// up to `world` places, which is its own. In one-shot each rank owns everything, and `distance` is `world`.
 struct Role {
   Operation operation;
   bool one_shot;
   bool batch_invariant;
-  int owner;
-  int lane;   ///< Among the threads with this owner.
-  int lanes;  ///< At most word_capacity().
-  bool active;
+  int distance;  ///< Beyond `world` for a thread without work.
+  int teams;
+  int lane;  ///< Below exchange_capacity().
 };
 
-template <class Codec>
-QR_HOST_DEVICE constexpr int exchange_capacity(const Layout& layout, bool one_shot) {
-  return word_capacity(layout, Codec::kBytes, one_shot ? 1 : 2);
-}
-
-/// Replaces an active thread's `values` with the result; in reduce-scatter, only on their owner.
-/// After a failure they are NaN.
-template <class Codec, class T>
-QR_DEVICE void exchange(Channel& channel, u64 description, const Role& role, Values<T, Codec::kValues>& values) {
+/// Sums what all ranks sent in rank order. Unless `own_as_packet`, this rank's part goes in first and unquantized.
+template <class Codec, int MaxWorld, class T, class Mail>
+QR_DEVICE auto sum_words(const Channel& channel, const Mail& mail, const Values<T, Codec::kValues>& own,
+                         const typename Mail::Wire& own_wire, bool own_as_packet) {
   // As many packets in flight as the registers allow.
-  constexpr int kBatch = Codec::kBytes <= 16 ? kMaxRanks : (Codec::kBytes <= 34 ? 4 : 2);
-  const View& view = channel.view();
-  const bool reduces = role.operation != Operation::kAllGather;
-  const bool gathers = role.operation != Operation::kReduceScatter && !role.one_shot;
-  const bool owns = role.owner == view.rank;
-
-  channel.begin(kFormatId<Codec, T> + hash(description + role.lanes));
-  const WordMail<PacketOf<Codec>, Codec::kBytes> mail(channel, role.lane, role.lanes);
-  const bool active = role.active && channel.ok();
-  PacketOf<Codec> packet = Codec::encode(values);
-
-  if (active && role.one_shot) broadcast(view, mail, Phase::kScatter, packet);
-  if (active && reduces && !owns) mail.send(Phase::kScatter, role.owner, packet);
-  arch::converge();
-
-  if (active && reduces && owns) {
-    const bool as_packet = kIsLossless<Codec> || role.one_shot || role.batch_invariant;
-    const auto sum = reduce<Codec, kBatch>(view, mail, values, packet, as_packet);
-    if (gathers) {
-      packet = Codec::encode(sum);
-    } else {
-      values = convert<T>(sum);
+  constexpr int kBatch = min(MaxWorld, Codec::kBytes <= 16 ? kMaxRanks : (Codec::kBytes <= 34 ? 4 : 2));
+  Sum<Codec, T> sum;
+  if (!own_as_packet) sum.add(own);
+  QR_NO_UNROLL
+  for (int first = 0; first < (kBatch == MaxWorld ? 1 : channel.world()); first += kBatch) {
+    const auto wires = mail.template receive<kBatch>(Phase::kScatter, first, own_wire);
+    QR_UNROLL
+    for (int j = 0; j < kBatch; ++j) {
+      const bool exists = j == 0 || first + j < channel.world();
+      if (exists && (own_as_packet || first + j != channel.rank())) sum.add(wires[j].unwrap());
     }
   }
-  if (active && gathers && owns && channel.ok()) broadcast(view, mail, Phase::kGather, packet);
+  return sum.total(channel.world());
+}
+
+/// Calls `load(owner)` for each of the thread's packets of input and `store(owner, values)` for each of output.
+/// If it returns false, what was stored means nothing.
+template <class Codec, class T, int MaxWorld, class Load, class Store>
+QR_DEVICE bool exchange(Channel& channel, u64 description, const Role& role, Load load, Store store) {
+  using Mail = WordMailOf<Codec, MaxWorld>;
+  const int world = channel.world();
+  const bool reduces = role.operation != Operation::kAllGather;
+  const bool gathers = role.operation != Operation::kReduceScatter && !role.one_shot;
+
+  Values<T, Codec::kValues> values{};
+  const auto fetch = [&](int distance) {
+    if (distance == world || (distance < world && reduces)) values = load(channel.peer(distance));
+  };
+  fetch(role.distance);
+  channel.begin(description);
+  const Mail mail(channel, role.one_shot ? 1 : 2, role.lane);
+  const int first = channel.ok() ? role.distance : world + 1;
+
+  // Scatter. A thread that owns a packet comes to it last, and keeps it.
+  typename Mail::Wire wire;
+  int distance = first;
+  QR_NO_UNROLL
+  for (;; distance += role.teams) {
+    const auto current = values;
+    if (!role.one_shot) fetch(distance + role.teams);
+    wire = mail.wrap(Codec::encode(current));
+    if (role.one_shot || distance >= world) break;
+    if (reduces) mail.send(Phase::kScatter, channel.peer(distance), wire);
+    if (distance + role.teams > world) break;
+  }
+  const bool owns = distance == world;
+  if (owns && role.one_shot) mail.broadcast(Phase::kScatter, wire);
   arch::converge();
 
-  if (active && gathers) {
-    if (!owns) packet = mail.template receive<1>(Phase::kGather, role.owner)[0];
-    values = decode_to<Codec, T>(packet);  // On the owner too, so that all ranks get the same bits.
+  // Reduce. With its own packet among the others, the sum is the same whichever rank computes it.
+  if (owns && reduces) {
+    const bool own_as_packet = kIsLossless<Codec> || role.one_shot || role.batch_invariant;
+    const auto sum = sum_words<Codec, MaxWorld>(channel, mail, values, wire, own_as_packet);
+    if (gathers) {
+      wire = mail.wrap(Codec::encode(sum));
+    } else {
+      store(channel.rank(), convert<T>(sum));
+    }
   }
-  if (!channel.agree()) values = Values<T, Codec::kValues>::nans();
+  if (owns && gathers && channel.ok()) mail.broadcast(Phase::kGather, wire);
+  arch::converge();
+
+  // Gather. The owner decodes its own packet too, so that all ranks get the same bits.
+  QR_NO_UNROLL
+  for (distance = first; gathers && distance <= world; distance += role.teams) {
+    const int owner = channel.peer(distance);
+    store(owner, decode_to<Codec, T>(mail.template receive<1>(Phase::kGather, owner, wire)[0].unwrap()));
+  }
+  return channel.agree();
 }
 
 }  // namespace detail

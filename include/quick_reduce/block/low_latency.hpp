@@ -9,46 +9,53 @@ QR_BEGIN_NAMESPACE
 template <class Codec, class T, class Cast = NoCast>
 using LowLatencyCodec = CodecFor<Codec, T, Cast, sizeof(Vector) / sizeof(T)>;
 
+namespace detail {
+
+/// Teams of `tile` threads share out the shards. By default each shard has a team.
+template <class Codec, class T>
+QR_HOST_DEVICE Route low_latency_route(const Layout& layout, const Partition& partition, int blocks, int threads,
+                                       int tile) {
+  const int wanted = tile > 0 ? min(tile, threads) : max(threads / partition.shards(), 1);
+  const int lanes = min(wanted, exchange_capacity<Codec>(layout, partition.shards() < layout.world));
+  return make_route<Codec, T>(0, partition, blocks, lanes, min(threads / lanes, partition.shards()));
+}
+
+template <class Codec, class T, int MaxWorld, class Load, class Store>
+QR_DEVICE void run_low_latency(Channel& channel, const Route& route, bool one_shot, Load load, Store store) {
+  using Span = Span<T, Codec::kValues>;
+  const Partition& partition = route.partition;
+  const Operation operation = one_shot ? Operation::kAllReduce : partition.operation();
+  const int team = route.team_of(thread_index());
+  const int lane = thread_index() - team * route.lanes;
+  const int distance = one_shot ? channel.world() : team + 1;
+  const auto shard = [&](int owner) { return one_shot ? 0 : owner; };
+  i64 packet = route.lanes * block_index() + lane;
+
+  arch::await_earlier_kernel();
+  // Even a block without work makes one exchange, to hear from its peers.
+  QR_NO_UNROLL
+  do {
+    const bool active = team < route.teams && packet < route.packets;
+    const Role role{operation, one_shot, partition.is_batch_invariant(), active ? distance : kMaxRanks + 1, route.teams, lane};
+    const bool ok = exchange<Codec, T, MaxWorld>(
+        channel, route.description, role, [&](int owner) { return load(partition.input<Span>(shard(owner), packet)); },
+        [&](int owner, const auto& values) { store(partition.output<Span>(shard(owner), packet), values); });
+    arch::admit_next_kernel();
+    if (QR_RARELY(!ok)) return poison<Span>(route, store);
+    packet += route.lanes * grid_size();
+  } while (packet - lane < route.packets);
+}
+
+}  // namespace detail
+
 namespace block {
 
-/// Takes the same arguments as block::pipelined, and one-shot partitions too. A block needs a thread for each shard.
+/// Takes the same arguments as block::pipelined, and one-shot partitions too.
 template <class Codec, class T, class Cast = NoCast, class Load, class Store>
-QR_DEVICE bool low_latency(Channel& channel, const Partition& partition, Load load, Store store) {
+QR_DEVICE bool low_latency(Channel& channel, const Partition& partition, Load load, Store store, int tile = 0) {
   using Wire = LowLatencyCodec<Codec, T, Cast>;
-  using Span = Span<T, Wire::kValues>;
-  const Operation operation = partition.operation();
-  const bool one_shot = partition.shards() < channel.world();
-  if (block_size() < partition.shards()) channel.fail(ErrorCode::kCapacity);
-
-  // Runs of `lanes` threads take a shard each.
-  const int lanes = detail::max(
-      detail::min(block_size() / partition.shards(), detail::exchange_capacity<Wire>(channel.view().layout, one_shot)),
-      1);
-  const int shard = thread_index() / lanes;
-  const int lane = thread_index() % lanes;
-  const int owner = one_shot ? channel.rank() : shard;
-  const bool loads = operation != Operation::kAllGather || owner == channel.rank();
-  const bool stores = operation != Operation::kReduceScatter || owner == channel.rank();
-  const i64 packets = partition.packets(Wire::kValues);
-  const i64 stride = i64{lanes} * grid_size();
-
-  const auto is_active = [&](i64 first) { return shard < partition.shards() && first + lane < packets; };
-  const auto fetch = [&](i64 first) -> typename Span::Values {
-    if (is_active(first) && loads) return load(partition.input<Span>(shard, first + lane));
-    return {};
-  };
-
-  // Even a block without work makes one exchange, to hear from its peers.
-  i64 first = i64{lanes} * block_index();
-  auto next = fetch(first);
-  do {
-    auto values = next;
-    next = fetch(first + stride);
-    const detail::Role role{operation, one_shot, partition.is_batch_invariant(), owner, lane, lanes, is_active(first)};
-    detail::exchange<Wire>(channel, partition.hash(), role, values);
-    if (role.active && stores) store(partition.output<Span>(shard, first + lane), values);
-    first += stride;
-  } while (first < packets);
+  const auto route = detail::low_latency_route<Wire, T>(channel.view().layout, partition, grid_size(), block_size(), tile);
+  detail::run_low_latency<Wire, T, kMaxRanks>(channel, route, partition.shards() < channel.world(), load, store);
   return channel.ok();
 }
 

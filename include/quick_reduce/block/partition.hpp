@@ -19,7 +19,8 @@ class Partition {
   QR_HOST_DEVICE Partition(Operation operation, i64 count, int world, i64 row_length = 0)
       : operation_(operation),
         shards_(world),
-        total_(operation == Operation::kAllReduce ? count : count * world),
+        count_(count),
+        piece_length_(operation == Operation::kAllReduce ? 0 : count),
         row_length_(row_length),
         hash_(detail::hash(operation, world, count, row_length)),
         row_windows_(static_cast<u32>(detail::ceil_div<i64>(row_length, kWindow))) {
@@ -55,21 +56,19 @@ class Partition {
  private:
   template <class Span>
   [[nodiscard]] QR_HOST_DEVICE Span span(int shard, u64 packet) const {
-    const auto window = static_cast<i64>(packet / Span::kLanes);
-    i64 first = shard * shard_length_ + window * kWindow;
-    i64 end = (shard + 1) * shard_length_;
-    if (is_batch_invariant()) {
-      const auto nth = static_cast<u32>(shard * shard_windows_ + window);
-      first = nth / row_windows_ * row_length_ + i64{nth % row_windows_} * kWindow;
-      end = (nth / row_windows_ + 1) * row_length_;
+    if (QR_RARELY(is_batch_invariant())) {
+      const auto window = static_cast<u32>(shard * shard_windows_ + packet / Span::kLanes);
+      const i64 row = window / row_windows_ * row_length_;
+      return Span(row + Span::start_of(window % row_windows_ * Span::kLanes + packet % Span::kLanes),
+                  detail::min(row + row_length_, count_ + shard * piece_length_));
     }
-    const i64 size = detail::max<i64>(detail::min<i64>(detail::min(end, total_) - first, kWindow), 0);
-    return Span(first, static_cast<int>(size), static_cast<int>(packet % Span::kLanes));
+    return Span(shard * shard_length_ + Span::start_of(packet), count_ + shard * piece_length_);
   }
 
   Operation operation_;
   int shards_;
-  i64 total_;
+  i64 count_;
+  i64 piece_length_;  ///< 0 in all-reduce, whose shards form one run.
   i64 row_length_;
   u64 hash_;
   u32 row_windows_;

@@ -1,98 +1,184 @@
-// Pipelined two-shot: for large messages. A tile is a run of packets from every shard. In step i a block
+// Pipelined two-shot: for large messages. A tile is a run of packets from every shard, and a block goes through
 //
-//   scatters tile i:     sends each shard's packets to its owner,
-//   reduces tile i - 1:  sums its own shard and sends the sum to everyone,
-//   gathers tile i - 2:  decodes the other owners' sums,
+//   scatter tile i       send each shard's packets to its owner    } together, so that loads, stores
+//   gather tile i - 1    decode the other owners' sums             } and links are all busy
+//   handshake
+//   reduce tile i        sum the own shard, and send the sum to everyone
+//   handshake
 //
-// and then shakes hands once with its peers. Reduce-scatter leaves out the last stage and all-gather the first.
+// Reduce-scatter has no gather and all-gather no scatter, so they need only one handshake a tile.
 #pragma once
 
-#include <quick_reduce/block/stages.hpp>
+#include <quick_reduce/block/route.hpp>
+#include <quick_reduce/codec/sum.hpp>
 #include <quick_reduce/peer/payload_mail.hpp>
 
-#ifndef QR_X_SB
-#define QR_X_SB 2
+#ifndef QR_X_PF
+#define QR_X_PF 1
 #endif
 #ifndef QR_X_RB
 #define QR_X_RB 4
-#endif
-#ifndef QR_X_GB
-#define QR_X_GB 2
 #endif
 
 QR_BEGIN_NAMESPACE
 namespace detail {
 
-/// The three stages, for one packet of each shard.
+template <class Codec>
+using PayloadMailOf = PayloadMail<PacketOf<Codec>, Codec::kBytes>;
+
+/// A tile smaller than the block leaves whole waves over. They form teams that share out the peers.
+template <class Codec, class T>
+QR_HOST_DEVICE Route pipelined_route(const Layout& layout, const Partition& partition, int blocks, int threads,
+                                     int tile) {
+  const int lanes = min(tile > 0 ? tile : threads, PayloadMailOf<Codec>::capacity(layout));
+  return make_route<Codec, T>(1, partition, blocks, lanes, lanes % arch::kWaveSize == 0 ? max(threads / lanes, 1) : 1);
+}
+
+/// The stages, for one packet of each shard.
 template <class Codec, class T, class Load, class Store>
 struct Stages {
   using Span = quick_reduce::Span<T, Codec::kValues>;
   using Values = typename Span::Values;
-  using Mail = PayloadMail<PacketOf<Codec>, Codec::kBytes>;
+  using Mail = PayloadMailOf<Codec>;
 
-  // Loads issued before the first is used.
-  static constexpr int kScatterBatch = sizeof(Values) <= 64 ? QR_X_SB : 1;
-  static constexpr int kReduceBatch = QR_X_RB;
-  static constexpr int kGatherBatch = QR_X_GB;
+  /// What a thread has fetched for one peer.
+  struct Fetched {
+    Values input;
+    PacketOf<Codec> sum;
+  };
 
-  const View& view;
-  const Partition& partition;
+  Channel& channel;
+  const Route& route;
   Load& load;
   Store& store;
 
-  QR_DEVICE void scatter(const Mail& mail, i64 packet) const {
-    for (int first = 1; first < view.world(); first += kScatterBatch) {
-      Array<Values, kScatterBatch> values;
-      QR_UNROLL
-      for (int j = 0; j < kScatterBatch; ++j) {
-        if (first + j < view.world()) values[j] = load(partition.input<Span>(view.peer(first + j), packet));
+  /// In a batch-invariant sum the owner's contribution takes the same way as the others.
+  [[nodiscard]] QR_DEVICE bool mails_itself() const {
+    return !kIsLossless<Codec> && route.partition.is_batch_invariant();
+  }
+
+  /// Scatters the first `ahead` lanes of the tile that starts at packet `tile`, and gathers the first `behind` lanes of
+  /// the one at `earlier`, for the team's peers. Each item is fetched while the one before it is worked on.
+  QR_DEVICE void scatter_and_gather(int team, int first_lane, i64 tile, int ahead, i64 earlier, int behind) const {
+    const int first_distance = team + (mails_itself() ? 0 : 1);
+    if (first_distance >= channel.world()) return;
+    const int lanes = max(ahead, behind);
+    int next_lane = first_lane;
+    int next_distance = first_distance;
+    int lane = lanes;
+    int peer = 0;
+    Fetched next{};
+    QR_NO_UNROLL
+    for (;;) {
+      const Fetched fetched = next;
+      const int next_peer = channel.peer(next_distance);
+      if (next_lane < ahead) next.input = load(route.partition.input<Span>(next_peer, tile + next_lane));
+      if (next_lane < behind) next.sum = Mail(channel, next_lane).receive(next_peer);
+
+      if (lane < ahead) Mail(channel, lane).send(peer, Codec::encode(fetched.input));
+      if (lane < behind && peer != channel.rank()) {
+        store(route.partition.output<Span>(peer, earlier + lane), decode_to<Codec, T>(fetched.sum));
       }
-      QR_UNROLL
-      for (int j = 0; j < kScatterBatch; ++j) {
-        if (first + j < view.world()) mail.send(Phase::kScatter, view.peer(first + j), Codec::encode(values[j]));
+      if (next_lane >= lanes) return;
+
+      lane = next_lane;
+      peer = next_peer;
+      next_distance += route.teams;
+      if (next_distance >= channel.world()) {
+        next_distance = first_distance;
+        next_lane += block_size();
       }
     }
   }
 
-  QR_DEVICE void reduce(const Mail& mail, i64 packet) const {
-    Values values = load(partition.input<Span>(view.rank, packet));
-    const bool as_packet = kIsLossless<Codec> || partition.is_batch_invariant();
-    const Operation operation = partition.operation();
-    PacketOf<Codec> encoded{};
-    if (as_packet || operation == Operation::kAllGather) encoded = Codec::encode(values);
-    if (operation != Operation::kAllGather) {
-      const auto sum = detail::reduce<Codec, kReduceBatch>(view, mail, values, encoded, as_packet);
-      if (operation == Operation::kAllReduce) {
-        encoded = Codec::encode(sum);
-      } else {
-        values = convert<T>(sum);
-      }
+  /// Reduces the first `lanes` lanes of the tile that starts at packet `tile`.
+  QR_DEVICE void reduce_tile(i64 tile, int lanes) const {
+    const bool loads = !mails_itself() || route.partition.operation() == Operation::kAllGather;
+#if QR_X_PF
+    Values next{};
+    QR_NO_UNROLL
+    for (int lane = thread_index() - block_size(); lane < lanes; lane += block_size()) {
+      const Values own = next;
+      if (loads && lane + block_size() < lanes) next = load(route.partition.input<Span>(channel.rank(), tile + lane + block_size()));
+      if (lane >= 0) reduce(Mail(channel, lane), tile + lane, own);
     }
-    if (operation != Operation::kReduceScatter) {
-      broadcast(view, mail, Phase::kGather, encoded);
+#else
+    QR_NO_UNROLL
+    for (int lane = thread_index(); lane < lanes; lane += block_size()) {
+      Values own{};
+      if (loads) own = load(route.partition.input<Span>(channel.rank(), tile + lane));
+      reduce(Mail(channel, lane), tile + lane, own);
+    }
+#endif
+  }
+
+  QR_DEVICE void reduce(const Mail& mail, i64 packet, Values values) const {
+    const Operation operation = route.partition.operation();
+    const auto total = operation == Operation::kAllGather ? convert<float>(values) : sum(mail, values);
+    if (operation == Operation::kReduceScatter) {
+      values = convert<T>(total);
+    } else {
+      auto encoded = Codec::encode(total);
+      if constexpr (kIsLossless<Codec>) {
+        if (operation == Operation::kAllGather) encoded = Codec::encode(values);  // Keeps even a NaN's bits.
+      }
+      QR_NO_UNROLL
+      for (int distance = 1; distance < channel.world(); ++distance) mail.send(channel.peer(distance), encoded);
       values = decode_to<Codec, T>(encoded);  // So that the owner gets the same bits as its peers.
     }
-    store(partition.output<Span>(view.rank, packet), values);
+    store(route.partition.output<Span>(channel.rank(), packet), values);
   }
 
-  QR_DEVICE void gather(const Mail& mail, i64 packet) const {
-    for (int first = 0; first < view.world(); first += kGatherBatch) {
-      const auto packets = mail.template receive<kGatherBatch>(Phase::kGather, first);
+  /// In rank order, except that a lossy codec adds the owner's values last, unquantized.
+  [[nodiscard]] QR_DEVICE auto sum(const Mail& mail, const Values& own) const {
+    constexpr int kBatch = QR_X_RB;
+    const auto is_mailed = [&](int rank) { return rank < channel.world() && (rank != channel.rank() || mails_itself()); };
+    Sum<Codec, T> sum;
+    QR_NO_UNROLL
+    for (int first = 0; first < channel.world(); first += kBatch) {
+      Array<PacketOf<Codec>, kBatch> packets;
       QR_UNROLL
-      for (int j = 0; j < kGatherBatch; ++j) {
-        if (first + j == view.rank || first + j >= view.world()) continue;
-        store(partition.output<Span>(first + j, packet), decode_to<Codec, T>(packets[j]));
+      for (int j = 0; j < kBatch; ++j) {
+        if (is_mailed(first + j)) packets[j] = mail.receive(first + j);
+      }
+      QR_UNROLL
+      for (int j = 0; j < kBatch; ++j) {
+        if (is_mailed(first + j)) sum.add(packets[j]);
+        if (kIsLossless<Codec> && first + j == channel.rank()) sum.add(Codec::encode(own));
       }
     }
-  }
-
-  /// Marks the output as not being a sum.
-  QR_DEVICE void poison(i64 packet) const {
-    const int shards = partition.operation() == Operation::kReduceScatter ? 1 : partition.shards();
-    QR_NO_UNROLL
-    for (int shard = 0; shard < shards; ++shard) store(partition.output<Span>(shard, packet), Values::nans());
+    if (!kIsLossless<Codec>) sum.add(own);
+    return sum.total(channel.world());
   }
 };
+
+template <class Codec, class T, class Load, class Store>
+QR_DEVICE void run_pipelined(Channel& channel, const Route& route, Load load, Store store) {
+  const Stages<Codec, T, Load, Store> stages{channel, route, load, store};
+  const bool scatters = route.partition.operation() != Operation::kAllGather;
+  const bool gathers = route.partition.operation() != Operation::kReduceScatter;
+  const int team = route.teams > 1 ? arch::uniform(route.team_of(thread_index())) : 0;
+  const int first_lane = team < route.teams ? thread_index() - team * route.lanes : route.lanes;
+  const i64 start = i64{route.lanes} * block_index();
+  const i64 stride = i64{route.lanes} * grid_size();
+
+  arch::await_earlier_kernel();
+  channel.begin(route.description);
+  int behind = 0;  // The lanes of the tile before.
+  for (i64 tile = start; channel.ok(); tile += stride) {
+    const int ahead = static_cast<int>(max<i64>(min<i64>(route.packets - tile, route.lanes), 0));
+    const bool last = ahead == 0 && tile > start;  // Even a block without work shakes hands, to hear from its peers.
+    if (last) arch::admit_next_kernel();
+
+    stages.scatter_and_gather(team, first_lane, tile, scatters ? ahead : 0, tile - stride, gathers ? behind : 0);
+    if (scatters && gathers && (last || !channel.handshake())) break;
+    stages.reduce_tile(gathers ? tile : tile - stride, gathers ? ahead : behind);
+    if (last || !channel.handshake()) break;
+    behind = ahead;
+  }
+  sync_block();  // All reads of the workspace are done before the channel can pass to another kernel.
+  if (QR_RARELY(!channel.ok())) poison<Span<T, Codec::kValues>>(route, store);
+}
 
 }  // namespace detail
 
@@ -102,49 +188,16 @@ namespace block {
 /// same size on every rank.
 ///
 /// `load(span)` returns the input's values at a Span, and `store(span, values)` takes the result for one. Each is
-/// called once for an element, by one thread, and load comes first, so the output may be the input. After a failure
-/// `store` is given NaN for all of the block's output, and the call returns false.
+/// called once for an element, and load comes first, so the output may be the input. After a failure `store` is given
+/// NaN for all of the block's output, and the call returns false.
 ///
 /// `tile` is the most packets of a shard between two handshakes. The default is one for each thread.
 template <class Codec, class T, class Cast = NoCast, class Load, class Store>
 QR_DEVICE bool pipelined(Channel& channel, const Partition& partition, Load load, Store store, int tile = 0) {
   using Wire = CodecFor<Codec, T, Cast>;
-  using Stages = detail::Stages<Wire, T, Load, Store>;
-  const Stages stages{channel.view(), partition, load, store};
-  const int lanes =
-      detail::min(tile > 0 ? tile : block_size(), detail::payload_capacity(channel.view().layout, Wire::kBytes));
-  const i64 packets = partition.packets(Wire::kValues);
-  const i64 start = i64{lanes} * block_index();
-  const i64 stride = i64{lanes} * grid_size();
-
-  // How far the later stages trail the first, in packets.
-  const bool scatters = partition.operation() != Operation::kAllGather;
-  const bool gathers = partition.operation() != Operation::kReduceScatter;
-  const i64 reduce_lag = scatters ? stride : 0;
-  const i64 gather_lag = reduce_lag + (gathers ? stride : 0);
-  const auto exists = [&](i64 packet) { return static_cast<u64>(packet) < static_cast<u64>(packets); };
-
   if (partition.shards() != channel.world()) channel.fail(ErrorCode::kCapacity);
-  channel.begin(detail::hash(detail::kFormatId<Wire, T>, partition.hash(), -lanes));
-  for (i64 first = start; channel.ok(); first += stride) {
-    for (int lane = thread_index(); lane < lanes; lane += block_size()) {
-      const typename Stages::Mail mail(channel, lane, lanes);
-      const i64 packet = first + lane;
-      if (scatters && exists(packet)) stages.scatter(mail, packet);
-      if (exists(packet - reduce_lag)) stages.reduce(mail, packet - reduce_lag);
-      if (gathers && exists(packet - gather_lag)) stages.gather(mail, packet - gather_lag);
-    }
-    // Even a block without work shakes hands once, to hear from its peers.
-    if (first > start && first + stride - gather_lag >= packets) break;
-    channel.handshake();
-  }
-  sync_block();  // All reads of the workspace are done before the channel can pass to another kernel.
-
-  for (i64 first = start; !channel.ok() && first < packets; first += stride) {
-    for (int lane = thread_index(); lane < lanes && exists(first + lane); lane += block_size()) {
-      stages.poison(first + lane);
-    }
-  }
+  const auto route = detail::pipelined_route<Wire, T>(channel.view().layout, partition, grid_size(), block_size(), tile);
+  detail::run_pipelined<Wire, T>(channel, route, load, store);
   return channel.ok();
 }
 

@@ -28,7 +28,8 @@ QR_DEVICE bool exchange_all(Channel& channel, Operation operation, bool one_shot
   const int threads = one_shot ? block_size() : ceil_div(block_size(), channel.world());
   const int lanes = min(threads, exchange_capacity<Wire>(channel.view().layout, one_shot));
   const int owner = one_shot ? channel.rank() : block::owner(channel);
-  const u64 description = hash(operation, one_shot, N, block_size());
+  const int own_distance = owner - channel.rank() + (owner > channel.rank() ? 0 : channel.world());
+  const u64 description = hash(kFormatId<Wire, T>, operation, one_shot, N, block_size(), grid_size());
 
   QR_UNROLL
   for (int word = 0; word < kWords; word += Block::kWords) {
@@ -37,8 +38,10 @@ QR_DEVICE bool exchange_all(Channel& channel, Operation operation, bool one_shot
     for (int i = 0; i < min(Block::kWords, kWords - word); ++i) part.words[i] = values.words[word + i];
     for (int first = 0; first < threads; first += lanes) {
       const int lane = thread_index() % threads - first;
-      const Role role{operation, one_shot, false, owner, lane, lanes, lane >= 0 && lane < lanes};
-      exchange<Wire>(channel, description, role, part);
+      const int distance = lane >= 0 && lane < lanes ? own_distance : kMaxRanks + 1;
+      exchange<Wire, T, kMaxRanks>(
+          channel, description, {operation, one_shot, false, distance, kMaxRanks, lane}, [&](int) { return part; },
+          [&](int, const Block& result) { part = result; });
     }
     QR_UNROLL
     for (int i = 0; i < min(Block::kWords, kWords - word); ++i) values.words[word + i] = part.words[i];

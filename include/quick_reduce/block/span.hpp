@@ -7,9 +7,12 @@
 QR_BEGIN_NAMESPACE
 
 /// Tensors are cut into windows of this many consecutive values. No quantization block crosses a window.
-inline constexpr int kWindow = 128;
+#ifndef QR_X_WIN
+#define QR_X_WIN 128
+#endif
+inline constexpr int kWindow = QR_X_WIN;
 
-/// `N` elements of one window. The threads that share a window take its 16-byte pieces in turn, so that each owns
+/// `N` elements of one window of a run: a tensor, one rank's piece, or a row. The threads that share a window take its 16-byte pieces in turn, so that each owns
 /// a whole quantization block and their accesses still coalesce. Load and store functors are given a span.
 template <class T, int N>
 class Span {
@@ -18,8 +21,11 @@ class Span {
   static constexpr int kSize = N;
   static constexpr int kLanes = kWindow / N;
 
-  /// The `lane`-th span of the window that starts at element `window`, of which `size` elements exist.
-  QR_HOST_DEVICE Span(i64 window, int size, int lane) : first_(window + lane * kPiece), room_(size - lane * kPiece) {}
+  /// The span that starts at element `first`, in a run of elements that ends before `end`.
+  QR_HOST_DEVICE Span(i64 first, i64 end) : first_(first), room_(end - first) {}
+
+  /// Where the span of a run's `packet`-th packet starts.
+  static QR_HOST_DEVICE i64 start_of(u64 packet) { return static_cast<i64>(packet / kLanes * kWindow + packet % kLanes * kPiece); }
 
   /// Where value `i` lies in the tensor.
   [[nodiscard]] QR_HOST_DEVICE i64 index(int i) const { return first_ + offset(i); }
@@ -29,18 +35,18 @@ class Span {
   /// `tensor` needs only the alignment of its elements.
   [[nodiscard]] QR_DEVICE Values load(const T* tensor) const {
     const T* from = tensor + first_;
-    if (!contains(N - 1)) return load_ragged(from);
-    return is_aligned(from) ? load_pieces<true>(from) : load_pieces<false>(from);
+    if (QR_RARELY(!contains(N - 1) || !is_aligned(from))) {
+      return contains(N - 1) ? load_pieces<false>(from) : load_ragged(from);
+    }
+    return load_pieces<true>(from);
   }
 
   QR_DEVICE void store(T* tensor, const Values& values) const {
     T* to = tensor + first_;
-    if (!contains(N - 1)) {
-      store_ragged(to, values);
-    } else if (is_aligned(to)) {
-      store_pieces<true>(to, values);
+    if (QR_RARELY(!contains(N - 1) || !is_aligned(to))) {
+      contains(N - 1) ? store_pieces<false>(to, values) : store_ragged(to, values);
     } else {
-      store_pieces<false>(to, values);
+      store_pieces<true>(to, values);
     }
   }
 
@@ -48,7 +54,7 @@ class Span {
   static constexpr int kPiece = sizeof(Vector) / sizeof(T);
   static constexpr int kPieces = N / kPiece;
   static constexpr int kPerWord = sizeof(u32) / sizeof(T);
-  static_assert(N % kPiece == 0 && kWindow % N == 0, "quick_reduce: a codec's kValues is 8, 16, 32, 64 or 128");
+  static_assert(N % kPiece == 0 && kWindow % N == 0, "quick_reduce: a codec's kValues is 8, 16, 32 or 64");
   using Bits = std::conditional_t<kPerWord == 2, u16, u32>;
 
   static QR_HOST_DEVICE constexpr int offset(int i) { return i / kPiece * kPiece * kLanes + i % kPiece; }
@@ -72,24 +78,28 @@ class Span {
     for (int i = 0; i < kPieces; ++i) arch::store_tensor<Aligned>(to + offset(i * kPiece), pieces[i]);
   }
 
+  [[nodiscard]] QR_DEVICE int ragged_room() const { return static_cast<int>(detail::max<i64>(room_, 0)); }
+
   QR_DEVICE Values load_ragged(const T* from) const {
+    const int room = ragged_room();
     Values values{};
     QR_UNROLL
     for (int i = 0; i < N; ++i) {
-      if (contains(i)) values.words[i / kPerWord] |= u32{detail::bit_cast<Bits>(from[offset(i)])} << (i % kPerWord * 16);
+      if (offset(i) < room) values.words[i / kPerWord] |= u32{detail::bit_cast<Bits>(from[offset(i)])} << (i % kPerWord * 16);
     }
     return values;
   }
 
   QR_DEVICE void store_ragged(T* to, const Values& values) const {
+    const int room = ragged_room();
     QR_UNROLL
     for (int i = 0; i < N; ++i) {
-      if (contains(i)) to[offset(i)] = detail::bit_cast<T>(static_cast<Bits>(values.words[i / kPerWord] >> (i % kPerWord * 16)));
+      if (offset(i) < room) to[offset(i)] = detail::bit_cast<T>(static_cast<Bits>(values.words[i / kPerWord] >> (i % kPerWord * 16)));
     }
   }
 
   i64 first_;
-  int room_;  ///< Elements from first_ to the end of the window or tensor.
+  i64 room_;  ///< Elements from first_ to the end of the run.
 };
 
 QR_END_NAMESPACE

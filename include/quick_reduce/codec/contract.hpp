@@ -3,8 +3,8 @@
 //
 //   struct MyCodec {
 //     static constexpr const char* kName = "MINE";  // Ranks compare it.
-//     static constexpr int kValues = 32;            // Values in a block: 8, 16, 32, 64 or 128.
-//     static constexpr int kBytes = 18;             // Bytes in a packet: even.
+//     static constexpr int kValues = 32;            // Values in a block: 8, 16, 32 or 64.
+//     static constexpr int kBytes = 18;             // Bytes in a packet: even, at most 70.
 //     static constexpr float kError = 0.125F;       // Largest error, over the block's largest magnitude.
 //
 //     template <class U>  // The tensor's type, or float for a sum.
@@ -22,6 +22,8 @@
 #include <utility>
 
 QR_BEGIN_NAMESPACE
+
+inline constexpr int kMaxPacketBytes = 70;
 
 /// Only the first `Bytes` bytes travel. The rest of the last word must be zero.
 template <int Bytes>
@@ -54,13 +56,13 @@ inline constexpr bool kIsCodec<
                 decltype(Codec::decode(Packet<Codec::kBytes>{}, 1.0F).pair(0)),
                 std::enable_if_t<std::is_same_v<
                     decltype(Codec::encode(std::declval<Values<T, Codec::kValues>>())), Packet<Codec::kBytes>>>>> =
-        Codec::kBytes % 2 == 0;
+        Codec::kBytes % 2 == 0 && Codec::kBytes <= kMaxPacketBytes;
 
 template <class Codec, class T, class Cast, int Wanted>
 struct Checked {
   using Type = typename Specialized<Codec, T, CastFor<T, Cast>, Wanted>::Type;
   static_assert(kIsCodec<Type, T>,
-                "quick_reduce: a codec needs kName, kValues, an even kBytes, kError, "
+                "quick_reduce: a codec needs kName, kValues, an even kBytes up to 70, kError, "
                 "encode(Values<U, kValues>) -> Packet<kBytes> and decode(Packet<kBytes>, float) -> Values");
 };
 

@@ -42,7 +42,7 @@ struct alignas(16) Vector {
 namespace detail {
 
 template <class To, class From>
-QR_HOST_DEVICE To bit_cast(const From& from) {
+QR_HOST_DEVICE To bit_cast(From from) {
   static_assert(sizeof(To) == sizeof(From));
   To to;
   memcpy(static_cast<void*>(&to), static_cast<const void*>(&from), sizeof(To));

@@ -16,32 +16,34 @@ struct Turn {
 
 template <class T>
 struct Job {
-  Partition partition;
+  Route route;
   const T* input;
   T* output;
-  Turn turn;
-  int tile;
+  u32 ticket;
 };
 
-template <class Codec, class T, class Cast, bool Pipelined>
+template <class T, class Run>
+QR_DEVICE void run_job(const View& view, const Job<T>& job, Run run) {
+  Channel channel(view, block_shared<ChannelStorage>());
+  run(
+      channel, [&](const auto& span) { return span.load(job.input); },
+      [&](const auto& span, const auto& values) { span.store(job.output, values); });
+  if (job.ticket != 0) channel.counters().ticket = job.ticket;
+}
+
+template <class Codec, class T>
+QR_KERNEL void QR_LAUNCH_BOUNDS(Schedule::kMaxThreads, QR_X_RES)
+    pipelined_kernel(QR_ARGUMENT View view, QR_ARGUMENT Job<T> job) {
+  run_job(view, job, [&](Channel& channel, auto load, auto store) { run_pipelined<Codec, T>(channel, job.route, load, store); });
+}
+
+/// On a small message the time goes into one thread's instructions, so it pays to fix these at compile time.
+template <class Codec, class T, int MaxWorld, bool OneShot>
 QR_KERNEL void QR_LAUNCH_BOUNDS(Schedule::kMaxThreads, Schedule::kResidentBlocks)
-    collective_kernel(QR_ARGUMENT View view, QR_ARGUMENT Job<T> job) {
-#ifdef QR_X_EARLY
-  if (job.tile == -1) arch::admit_next_kernel();
-#endif
-  arch::await_earlier_kernel();
-#ifdef QR_X_EARLY
-  if (job.tile == -2) arch::admit_next_kernel();
-#endif
-  Channel channel(view, block_shared<ChannelStorage>(), job.turn.tag);
-  const auto load = [&](const auto& span) { return span.load(job.input); };
-  const auto store = [&](const auto& span, const auto& values) { span.store(job.output, values); };
-  if constexpr (Pipelined) {
-    block::pipelined<Codec, T, Cast>(channel, job.partition, load, store, job.tile);
-  } else {
-    block::low_latency<Codec, T, Cast>(channel, job.partition, load, store);
-  }
-  if (job.turn.ticket != 0) channel.counters().ticket = job.turn.ticket;
+    low_latency_kernel(QR_ARGUMENT View view, QR_ARGUMENT Job<T> job) {
+  run_job(view, job, [&](Channel& channel, auto load, auto store) {
+    run_low_latency<Codec, T, MaxWorld>(channel, job.route, OneShot, load, store);
+  });
 }
 
 /// One thread that holds back its stream until the eager call with `ticket`, on another stream, has left all its
@@ -49,17 +51,16 @@ QR_KERNEL void QR_LAUNCH_BOUNDS(Schedule::kMaxThreads, Schedule::kResidentBlocks
 template <class = void>
 QR_KERNEL void await_turn_kernel(QR_ARGUMENT View view, u32 ticket, int blocks) {
   int channel = 0;
-  const auto missing = [&] {
+  const auto ready = [&] {
     for (; channel < blocks; ++channel) {
-      const u64 counters = arch::load_relaxed(&view.at<Signals>(view.rank, view.layout.signals(channel))->counters);
-      if (counters == Counters::kTaken || bit_cast<Counters>(counters).ticket != ticket) return view.rank;
+      const u64 counters = arch::load_relaxed(&view.own_at<Signals>(view.layout.signals(channel))->counters);
+      if (counters == Counters::kTaken || Counters::unpack(counters).ticket != ticket) return false;
     }
-    return kNobody;
+    return true;
   };
-  // This wait starts later than the earlier call's own, which names the right rank if it times out.
-  View patient = view;
-  patient.timeout_ticks *= 2;
-  if (const Fault fault = wait_until(patient, missing, [](int&) { return Fault(); })) report(view, fault);
+  const auto inspect = [&] { return Fault(ErrorCode::kTimeout, view.rank, view.rank); };
+  // Twice the timeout, so that the earlier call, which knows who is missing, gives up first.
+  if (const Fault fault = wait_until(view, 2 * view.timeout_ticks, ready, inspect)) report(view, fault);
 }
 
 }  // namespace detail

@@ -4,7 +4,7 @@
 #include <quick_reduce/arch/runtime.hpp>
 #include <quick_reduce/block/partition.hpp>
 #include <quick_reduce/device/schedule.hpp>
-#include <quick_reduce/peer/view.hpp>
+#include <quick_reduce/peer/channel.hpp>
 
 #include <optional>
 
@@ -53,14 +53,12 @@ inline void check_schedule(const Schedule& schedule, const Call& call, int world
   require(schedule.algorithm != Algorithm::kOneShot ||
               (call.operation == Operation::kAllReduce && call.options.row_length == 0),
           "schedule.algorithm can be one-shot only for an all-reduce without options.row_length");
-  const int least_threads = schedule.algorithm == Algorithm::kTwoShot ? world : 1;
+  const int least_threads = kThreadPerRank ? world : 1;
   require(schedule.threads >= least_threads && schedule.threads <= Schedule::kMaxThreads, "schedule.threads must be ",
           least_threads, " to ", Schedule::kMaxThreads, ", not ", schedule.threads);
   require(schedule.blocks >= 1 && schedule.blocks <= most_blocks, "schedule.blocks must be 1 to ", most_blocks, ", not ",
           schedule.blocks);
-#ifndef QR_X_EARLY
   require(schedule.tile >= 0, "schedule.tile must not be negative, but is ", schedule.tile);
-#endif
 }
 
 /// `locate` also asks the runtime where the tensors are. It cannot tell for memory that a graph will allocate.

@@ -16,14 +16,31 @@ struct Plan {
 
 namespace detail {
 
-/// The only function that instantiates kernels: two of them. A program that calls it from many files can
+template <auto Function, class T>
+void launch_job(const View& view, const Job<T>& job, const Schedule& schedule, Stream stream) {
+  Kernel<Function, true>::launch(schedule.blocks, schedule.threads, stream, view, job);
+}
+
+template <class Codec, class T, int MaxWorld>
+void launch_low_latency(const View& view, const Job<T>& job, const Schedule& schedule, Stream stream) {
+  if constexpr (MaxWorld > 2 && kIsLossless<Codec>) {
+    if (view.world() <= MaxWorld / 2) return launch_low_latency<Codec, T, MaxWorld / 2>(view, job, schedule, stream);
+  }
+  if (schedule.algorithm == Algorithm::kOneShot) {
+    launch_job<low_latency_kernel<Codec, T, MaxWorld, true>>(view, job, schedule, stream);
+  } else {
+    launch_job<low_latency_kernel<Codec, T, MaxWorld, false>>(view, job, schedule, stream);
+  }
+}
+
+/// The only function that instantiates collective kernels. A program that calls it from many files can
 /// instantiate it in one and declare it `extern template` in the others.
 template <class Codec, class T, class Cast>
 void launch_collective(const View& view, const Job<T>& job, const Schedule& schedule, Stream stream) {
   if (schedule.algorithm == Algorithm::kPipelined) {
-    Kernel<collective_kernel<Codec, T, Cast, true>, true>::launch(schedule.blocks, schedule.threads, stream, view, job);
+    launch_job<pipelined_kernel<CodecFor<Codec, T, Cast>, T>>(view, job, schedule, stream);
   } else {
-    Kernel<collective_kernel<Codec, T, Cast, false>, true>::launch(schedule.blocks, schedule.threads, stream, view, job);
+    launch_low_latency<LowLatencyCodec<Codec, T, Cast>, T, kMaxRanks>(view, job, schedule, stream);
   }
 }
 
@@ -81,7 +98,12 @@ class Dispatch {
   void enqueue(const Schedule& schedule) const {
     check_tensors(view_, call_, input_, output_, sizeof(T), turn_.ticket != 0);
     using Effective = std::conditional_t<std::is_same_v<Codec, Fp>, NoCast, CastFor<T, Cast>>;
-    const Job<T> job{call_.partition(view_.world(), schedule.algorithm), input_, output_, turn_, schedule.tile};
+    const Partition partition = call_.partition(view_.world(), schedule.algorithm);
+    Route route = schedule.algorithm == Algorithm::kPipelined
+                      ? pipelined_route<CodecFor<Codec, T, Effective>, T>(view_.layout, partition, schedule.blocks, schedule.threads, schedule.tile)
+                      : low_latency_route<LowLatencyCodec<Codec, T, Effective>, T>(view_.layout, partition, schedule.blocks, schedule.threads, schedule.tile);
+    route.description += turn_.tag;
+    const Job<T> job{route, input_, output_, turn_.ticket};
     view_.log->enqueue(view_, turn_, schedule.blocks, stream_,
                        [&] { launch_collective<Codec, T, Effective>(view_, job, schedule, stream_); });
   }

@@ -41,11 +41,7 @@ class Kernel {
   static void launch(int blocks, int threads, Stream stream, const Arguments&... arguments) {
     static_cast<void>(&kRegistered);
     static const bool kCanStartEarly = Early && arch::load_kernel(reinterpret_cast<const void*>(Function));
-#ifdef QR_X_EARLY
-    arch::launch(Function, blocks, threads, stream, kCanStartEarly && !getenv("NOPDL"), arguments...);
-#else
     arch::launch(Function, blocks, threads, stream, kCanStartEarly, arguments...);
-#endif
   }
 
  private:

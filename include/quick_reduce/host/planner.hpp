@@ -44,7 +44,7 @@ inline Schedule shape(const View& view, const Call& call, const Format& format, 
   if (call.options.max_blocks > 0) budget = min(budget, call.options.max_blocks);
   if (algorithm == Algorithm::kPipelined) {
     const i64 packets = max<i64>(partition.packets(format.pipelined.values), 1);
-    const int capacity = payload_capacity(view.layout, format.pipelined.bytes);
+    const int capacity = view.layout.slot_bytes / format.pipelined.bytes / 64 * 64;
     const i64 steps = ceil_div<i64>(packets, i64{budget} * (threads > 1 ? min(capacity, threads) : capacity));
     const int tile = min(static_cast<int>(round_up<i64>(ceil_div(packets, steps * budget), 32)), capacity);
     return {algorithm, static_cast<int>(min<i64>(budget, ceil_div<i64>(packets, tile))), threads, tile};

@@ -89,6 +89,7 @@ inline View make_view(int rank, const std::vector<void*>& workspaces, Monitor& m
 
   View view{};
   for (int peer = 0; peer < world; ++peer) view.workspaces[peer] = static_cast<std::byte*>(workspaces[peer]);
+  view.own = view.workspaces[rank];
   view.layout = detail::layout_for(world, config);
   view.rank = rank;
   view.device = arch::current_device();

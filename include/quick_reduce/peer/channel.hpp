@@ -7,16 +7,28 @@
 QR_BEGIN_NAMESPACE
 namespace detail {
 
+/// On a GPU a block needs a thread for each rank, which spares every call some loops.
+inline constexpr bool kThreadPerRank = arch::kWaveSize >= kMaxRanks;
+
 /// What a channel remembers between kernels. It lives on the device, so that a replayed graph goes on counting.
 /// Ranks are never more than one call or step apart, so short counters that wrap are enough.
 struct Counters {
   /// In place of the counters while a kernel holds the channel. No epoch gets this high.
   static constexpr u64 kTaken = ~u64{0};
 
+  u32 calls;   ///< Eight bits count.
+  u32 steps;   ///< Handshakes. Eight bits count.
+  u32 epoch;   ///< Exchanges of self-validating words since their buffers were cleared.
   u32 ticket;  ///< Of the last eager launch that held the channel.
-  u16 epoch;   ///< Exchanges of self-validating words since their buffers were cleared.
-  u8 calls;
-  u8 steps;  ///< Handshakes.
+
+  static QR_HOST_DEVICE Counters unpack(u64 word) {
+    const auto low = static_cast<u32>(word);
+    return {low, low >> 8U, low >> 16U, static_cast<u32>(word >> 32U)};
+  }
+
+  [[nodiscard]] QR_HOST_DEVICE u64 pack() const {
+    return (calls & 0xffU) | (steps & 0xffU) << 8U | epoch << 16U | u64{ticket} << 32U;
+  }
 };
 
 }  // namespace detail
@@ -43,8 +55,8 @@ class Channel {
 
   QR_DEVICE ~Channel() {
     if (thread_index() != 0) return;
-    if (fault_) detail::report(view_, fault_);
-    if (held_) arch::unclaim(&signals(rank()).counters, detail::bit_cast<u64>(counters_));
+    if (QR_RARELY(fault_)) detail::report(view_, fault_);
+    if (opened_ && storage_.counters != detail::Counters::kTaken) arch::unclaim(&own_signals().counters, counters_.pack());
   }
 
   [[nodiscard]] QR_DEVICE const View& view() const { return view_; }
@@ -58,40 +70,43 @@ class Channel {
 
   [[nodiscard]] QR_DEVICE detail::Counters& counters() { return counters_; }
 
+  /// The rank `distance` places on, for 0 to world(). Counting from oneself spreads traffic over all links at once.
+  [[nodiscard]] QR_DEVICE int peer(int distance) const {
+    return rank() + distance - (rank() + distance >= world() ? world() : 0);
+  }
+
   QR_DEVICE void fail(ErrorCode code) {
     if (ok()) fault_ = Fault(code, rank(), rank());
   }
 
-  /// Starts a call by telling every rank what this one is about to do. All protocols post at the same address,
-  /// so ranks notice a disagreement whatever they disagree on.
+  /// Starts a call by telling every rank the hash of what this one is about to do. All protocols post at the same
+  /// address, so ranks notice a disagreement whatever they disagree on.
   QR_DEVICE void begin(u64 description) {
-    signature_ = detail::hash(description + tag_ + grid_size()) & ~u64{0xff};
     if (!opened_) open();
-    signature_ |= ++counters_.calls;
-    for (int peer = thread_index(); peer < world() && ok(); peer += block_size()) {
-      arch::store_relaxed(signature_slot(peer, rank()), signature_);
-    }
+    signature_ = ((description + tag_) & ~u64{0xff}) | (++counters_.calls & 0xffU);
+    for_own_ranks([&](int peer) { arch::store_relaxed(signature_slot(signals(peer), rank()), signature_); });
   }
 
-  /// Polls `missing()` until it returns kNobody instead of a rank, or this thread has a fault.
-  template <class Missing>
-  QR_DEVICE void wait(Missing missing) {
-    if (!ok()) return;
+  /// Polls `ready()` until it holds or this thread has a fault. `missing()` names a rank that it still waits for.
+  template <class Ready, class Missing>
+  QR_DEVICE void wait(Ready ready, Missing missing) {
+    if (QR_RARELY(fault_)) return;
+    const u64* own_slot = signature_slot(own_signals(), thread_index() % kMaxRanks);
     const auto poll = [&] {
       // Looking here saves agree() a trip to memory.
-      if (thread_index() < world()) heard_ = arch::load_relaxed(signature_slot(rank(), thread_index()));
-      return missing();
+      if (thread_index() < world()) heard_ = arch::load_relaxed(own_slot);
+      return ready();
     };
-    fault_ = detail::wait_until(view_, poll, [&](int& blamed) { return inspect(blamed); });
+    fault_ = detail::wait_until(view_, view_.timeout_ticks, poll, [&] { return inspect(missing()); });
   }
 
   /// Waits until every rank has begun the same call. Nothing received may be trusted before that. Since each block
   /// hears from every peer in every call, no rank gets more than one call ahead, and two buffers suffice.
   QR_DEVICE bool agree() {
-    for (int peer = thread_index(); peer < world(); peer += block_size()) {
-      if (peer == thread_index() && heard_ == signature_) continue;
-      wait([&] { return arch::load_relaxed(signature_slot(rank(), peer)) == signature_ ? detail::kNobody : peer; });
-    }
+    for_own_ranks([&](int peer) {
+      if (!QR_RARELY(peer != thread_index() || heard_ != signature_)) return;
+      wait([&] { return arch::load_relaxed(signature_slot(own_signals(), peer)) == signature_; }, [&] { return peer; });
+    });
     return vote();
   }
 
@@ -100,36 +115,46 @@ class Channel {
   QR_DEVICE bool handshake() {
     arch::drain();
     sync_block();
-    const u8 step = ++counters_.steps;
-    // Every lane of a wave posts before any of them polls.
-    for (int peer = thread_index(); peer < world() && ok(); peer += block_size()) {
-      arch::store_release(&signals(peer).steps[rank()], step);
-    }
-    arch::converge();
-    for (int peer = thread_index(); peer < world() && ok(); peer += block_size()) {
-      const u32* flag = &signals(rank()).steps[peer];
+    const u32 step = ++counters_.steps & 0xffU;
+    for_own_ranks([&](int peer) { arch::store_release(&signals(peer).steps[rank()], step); });
+    arch::converge();  // Every lane of a wave posts before any of them polls.
+    for_own_ranks([&](int peer) {
+      const u32* flag = &own_signals().steps[peer];
       // The peer is one step behind, level, or one ahead.
-      wait([&] { return static_cast<u8>(arch::load_relaxed(flag) + 1) == step ? peer : detail::kNobody; });
-      arch::acquire(flag);
-    }
+      wait([&] { return ((arch::poll_flag(flag) + 1) & 0xffU) != step; }, [&] { return peer; });
+      arch::acquire();
+    });
     return agree();
   }
 
  private:
+  /// Shares out the ranks among the block's first threads. A thread with a fault does nothing.
+  template <class Visit>
+  QR_DEVICE void for_own_ranks(Visit visit) {
+    for (int peer = thread_index(); peer < world() && ok(); peer += block_size()) {
+      visit(peer);
+      if (detail::kThreadPerRank) break;
+    }
+  }
+
   [[nodiscard]] QR_DEVICE detail::Signals& signals(int owner) const {
     return *view_.at<detail::Signals>(owner, view_.layout.signals(block_index()));
   }
 
-  [[nodiscard]] QR_DEVICE u64* signature_slot(int owner, int sender) const {
-    return &signals(owner).signatures[counters_.calls % 2][sender];
+  [[nodiscard]] QR_DEVICE detail::Signals& own_signals() const {
+    return *view_.own_at<detail::Signals>(view_.layout.signals(block_index()));
+  }
+
+  [[nodiscard]] QR_DEVICE u64* signature_slot(detail::Signals& signals, int sender) const {
+    return &signals.signatures[static_cast<int>(counters_.calls % 2)][sender];
   }
 
   /// Takes the channel. Put off until the first call, so that it overlaps the caller's first loads.
   QR_DEVICE void open() {
     using detail::Counters;
     if (thread_index() == 0) {
-      const bool fits = grid_size() <= view_.layout.channels;
-      const u64 counters = fits ? arch::claim(&signals(rank()).counters, Counters::kTaken) : Counters::kTaken;
+      const bool fits = grid_size() <= view_.layout.channels && (!detail::kThreadPerRank || block_size() >= world());
+      const u64 counters = fits ? arch::claim(&own_signals().counters, Counters::kTaken) : Counters::kTaken;
       const Fault earlier = detail::group_fault(view_);
       if (earlier) fault_ = earlier;
       if (counters == Counters::kTaken) fail(fits ? ErrorCode::kOverlap : ErrorCode::kCapacity);
@@ -137,8 +162,7 @@ class Channel {
     }
     sync_block();
     opened_ = true;
-    held_ = storage_.counters != Counters::kTaken;
-    counters_ = detail::bit_cast<Counters>(storage_.counters);
+    counters_ = Counters::unpack(storage_.counters);
     fault_ = Fault(storage_.faults[0]);
   }
 
@@ -147,24 +171,24 @@ class Channel {
   QR_DEVICE bool vote() {
     ballot_ ^= 1U;
     u32& ballot = storage_.faults[static_cast<int>(ballot_)];
-    if (fault_) arch::store_contended(&ballot, fault_.word());
+    if (QR_RARELY(fault_)) arch::store_contended(&ballot, fault_.word());
     sync_block();
     fault_ = Fault(ballot);
     return ok();
   }
 
   /// A rank that has not even begun the call is more to blame than one that is waiting for it too.
-  QR_DEVICE Fault inspect(int& blamed) const {
+  QR_DEVICE Fault inspect(int blamed) const {
     QR_NO_UNROLL
     for (int peer = world() - 1; peer >= 0; --peer) {
-      const u64 theirs = arch::load_relaxed(signature_slot(rank(), peer));
-      if (static_cast<u8>(theirs) != counters_.calls) {
+      const u64 theirs = arch::load_relaxed(signature_slot(own_signals(), peer));
+      if (static_cast<u8>(theirs) != static_cast<u8>(signature_)) {
         blamed = peer;
       } else if (theirs != signature_) {
         return {ErrorCode::kMismatch, peer, rank()};
       }
     }
-    return {};
+    return {ErrorCode::kTimeout, blamed, rank()};
   }
 
   const View& view_;
@@ -176,7 +200,6 @@ class Channel {
   Fault fault_;
   u32 ballot_ = 0;
   bool opened_ = false;
-  bool held_ = false;
 };
 
 QR_END_NAMESPACE

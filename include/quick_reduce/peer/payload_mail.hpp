@@ -6,55 +6,50 @@
 QR_BEGIN_NAMESPACE
 namespace detail {
 
-/// How many lanes' packets of `bytes` fit into one step.
-QR_HOST_DEVICE constexpr int payload_capacity(const Layout& layout, int bytes) {
-  return static_cast<int>(layout.slot_bytes / bytes);
-}
-
-/// One lane's packets in one step. The buffer follows the channel's count of handshakes, so a step writes the one
-/// that its peers finished reading before the last handshake, also from one call to the next.
+/// One lane's packets between two handshakes: one to each rank and one from each. The buffer follows the channel's
+/// count of handshakes, so a block writes the one that its peers finished reading before the last handshake, also
+/// from one call to the next.
+///
+/// A packet is cut into the widest pieces, and 64 lanes put theirs side by side, so that waves write whole lines.
 template <class Packet, int Bytes>
 class PayloadMail {
  public:
-  QR_DEVICE PayloadMail(Channel& channel, int lane, int lanes)
-      : view_(channel.view()), buffer_(channel.counters().steps % 2), lane_(lane), lanes_(lanes) {}
+  static QR_HOST_DEVICE constexpr int capacity(const Layout& layout) {
+    return static_cast<int>(layout.slot_bytes / (kRowLanes * Bytes) * kRowLanes);
+  }
 
-  QR_DEVICE void send(Phase phase, int peer, const Packet& packet) const {
-    const u32 slot = view_.layout.slot(block_index(), buffer_, phase, Layout::seat(view_.rank, peer));
-    for_each_piece(slot, [&](auto piece, int word, u32 offset) {
+  QR_DEVICE PayloadMail(Channel& channel, u32 lane)
+      : view_(channel.view()), buffer_(channel.counters().steps % 2), lane_(lane) {}
+
+  /// `peer` must be the same throughout a wave.
+  QR_DEVICE void send(int peer, const Packet& packet) const {
+    for_each_piece(buffer_, view_.rank, [&](auto piece, int word, u32 offset) {
       memcpy(&piece, &packet.words[word], sizeof(piece));
       arch::store_payload(view_.workspaces[peer], offset, piece);
     });
   }
 
-  /// What ranks `first` to `first + Count - 1` sent in the step before. Entries for this rank and for ranks that do
-  /// not exist mean nothing.
-  template <int Count>
-  QR_DEVICE Array<Packet, Count> receive(Phase phase, int first) const {
-    Array<Packet, Count> packets{};
-    QR_UNROLL
-    for (int j = 0; j < Count; ++j) {
-      if (first + j == view_.rank || first + j >= view_.world()) continue;
-      const u32 slot = view_.layout.slot(block_index(), buffer_ ^ 1U, phase, Layout::seat(first + j, view_.rank));
-      for_each_piece(slot, [&](auto piece, int word, u32 offset) {
-        piece = arch::load_payload<decltype(piece)>(view_.workspaces[view_.rank], offset);
-        if constexpr (sizeof(piece) < sizeof(u32)) {
-          packets[j].words[word] = piece;
-        } else {
-          memcpy(&packets[j].words[word], &piece, sizeof(piece));
-        }
-      });
-    }
-    return packets;
+  [[nodiscard]] QR_DEVICE Packet receive(int peer) const {
+    Packet packet;
+    for_each_piece(buffer_ ^ 1U, peer, [&](auto piece, int word, u32 offset) {
+      piece = arch::load_payload<decltype(piece)>(view_.own, offset);
+      if constexpr (sizeof(piece) < sizeof(u32)) {
+        packet.words[word] = piece;
+      } else {
+        memcpy(&packet.words[word], &piece, sizeof(piece));
+      }
+    });
+    return packet;
   }
 
  private:
-  /// Cuts a packet into the widest pieces. The same piece of neighbouring lanes is adjacent, so that a wave writes
-  /// whole lines.
+  static constexpr u32 kRowLanes = 64;
+
   template <class Visit>
-  QR_DEVICE void for_each_piece(u32 slot, Visit visit) const {
+  QR_DEVICE void for_each_piece(u32 buffer, int sender, Visit visit) const {
+    const u32 row = view_.layout.slot(block_index(), buffer, sender) + lane_ / kRowLanes * kRowLanes * Bytes;
     const auto cut = [&](auto piece, int byte) {
-      visit(piece, byte / 4, slot + byte * lanes_ + lane_ * u32{sizeof(piece)});
+      visit(piece, byte / 4, row + lane_ % kRowLanes * u32{sizeof(piece)} + byte * kRowLanes);
     };
     QR_UNROLL
     for (int byte = 0; byte + 16 <= Bytes; byte += 16) cut(Vector{}, byte);
@@ -66,7 +61,6 @@ class PayloadMail {
   const View& view_;
   u32 buffer_;
   u32 lane_;
-  u32 lanes_;
 };
 
 }  // namespace detail

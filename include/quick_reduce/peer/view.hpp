@@ -22,6 +22,7 @@ class CallLog;
 /// the workspaces and the Monitor behind it.
 struct View {
   Array<std::byte*, kMaxRanks> workspaces;  ///< Every rank's, as mapped on this rank's device.
+  std::byte* own;                           ///< workspaces[rank], without the look-up.
   detail::Control* control;
   u64 timeout_ticks;
   u64 close_ticks;  ///< The timeout once the rank is being closed.
@@ -41,9 +42,9 @@ struct View {
     return reinterpret_cast<T*>(workspaces[owner] + offset);
   }
 
-  /// The rank `distance` places on. Counting from oneself spreads the ranks' traffic over all links at once.
-  [[nodiscard]] QR_HOST_DEVICE int peer(int distance) const {
-    return rank + distance - (rank + distance >= world() ? world() : 0);
+  template <class T>
+  [[nodiscard]] QR_HOST_DEVICE T* own_at(u32 offset) const {
+    return reinterpret_cast<T*>(own + offset);
   }
 };
 

@@ -7,112 +7,157 @@
 QR_BEGIN_NAMESPACE
 namespace detail {
 
-QR_HOST_DEVICE constexpr int tagged_words(int bytes) { return ceil_div(bytes, 7); }
+/// Two-shot's two messages: a rank's contribution to the owner, and the owner's sum to everyone.
+enum class Phase : u8 { kScatter, kGather };
 
-/// How many lanes' packets of `bytes` fit into one exchange.
-QR_HOST_DEVICE constexpr int word_capacity(const Layout& layout, int bytes, int phases) {
-  return static_cast<int>(layout.word_bytes / (sizeof(u64) * tagged_words(bytes) * phases * layout.senders()));
-}
-
-/// One exchange of packets of `Bytes` bytes. Make it on every thread, between Channel::begin() and agree().
+/// A packet on the wire. The bytes in whose place the tags go move behind the packet's end.
 template <class Packet, int Bytes>
-class WordMail {
- public:
-  /// This thread uses `lane`, of `lanes` that each sender has in each phase.
-  QR_DEVICE WordMail(Channel& channel, int lane, int lanes) : channel_(channel), lanes_(lanes) {
-    if (channel.counters().epoch == kEpochs) clear();
-    const u32 epoch = channel.counters().epoch++;
-    tag_ = (epoch / 2 + 1) << 24U;
-    offset_ = channel.view().layout.words(block_index(), epoch % 2) + lane * sizeof(u64);
+struct Tagged {
+  static constexpr int kWords = ceil_div(Bytes, 7);
+
+  Array<u32, 2 * kWords> halves;
+
+  /// A tag is the top byte of `tag`.
+  static QR_DEVICE Tagged wrap(const Packet& packet, u32 tag) {
+    Tagged wire{};
+    QR_UNROLL
+    for (int i = 0; i < Packet::kWords; ++i) wire.halves[i] = packet.words[i];
+    QR_UNROLL
+    for (int i = 0; i < Bytes / 8; ++i) wire.halves[refuge(i) / 4] |= packet.words[2 * i + 1] >> 24U << (refuge(i) % 4 * 8);
+    QR_UNROLL
+    for (int i = 0; i < kWords; ++i) wire.halves[2 * i + 1] = (wire.halves[2 * i + 1] & kPayload) | tag;
+    return wire;
   }
 
-  QR_DEVICE void send(Phase phase, int peer, const Packet& packet) const {
-    u64* to = address(phase, channel_.rank(), peer);
+  [[nodiscard]] QR_DEVICE Packet unwrap() const {
+    Packet packet;
     QR_UNROLL
-    for (int i = 0; i < kWords; ++i) {
-      const u32 high = (bits_at(packet, 56 * i + 32) & 0xffffffU) | tag_;
-      arch::store_relaxed(to + i * lanes_, bits_at(packet, 56 * i) | u64{high} << 32U);
+    for (int i = 0; i < Packet::kWords; ++i) packet.words[i] = halves[i];
+    QR_UNROLL
+    for (int i = 0; i < Bytes / 8; ++i) {
+      packet.words[2 * i + 1] = (halves[2 * i + 1] & kPayload) | halves[refuge(i) / 4] >> (refuge(i) % 4 * 8) << 24U;
+    }
+    if constexpr (Bytes % 4 != 0) packet.words[Packet::kWords - 1] &= 0xffffU;
+    return packet;
+  }
+
+  /// Has a bit outside kPayload unless every word carries `tag`.
+  [[nodiscard]] QR_DEVICE u32 difference(u32 tag) const {
+    u32 bits = 0;
+    QR_UNROLL
+    for (int i = 0; i < kWords; ++i) bits |= halves[2 * i + 1] ^ tag;
+    return bits;
+  }
+
+  static constexpr u32 kPayload = 0xffffff;
+
+ private:
+  /// The `i`-th byte after the packet that is not a tag.
+  static QR_HOST_DEVICE constexpr int refuge(int i) {
+    const int nth = Bytes - Bytes / 8 + i;
+    return nth / 7 * 8 + nth % 7;
+  }
+};
+
+/// One lane's packets in one exchange. Make it on every thread, between Channel::begin() and agree().
+///
+/// Sixteen lanes share a row of lines: one for each word of each sender in each phase. So a wave writes whole lines,
+/// and a thread's words lie at constant distances.
+/// The group has at most `MaxWorld` ranks.
+template <class Packet, int Bytes, int MaxWorld>
+class WordMail {
+ public:
+  using Wire = Tagged<Packet, Bytes>;
+
+  /// The most lanes in an exchange of one or two `phases`.
+  static QR_HOST_DEVICE constexpr int capacity(const Layout& layout, int phases) {
+    return static_cast<int>(layout.word_bytes / (phases * layout.world * kBoxBytes)) * kRowLanes;
+  }
+
+  QR_DEVICE WordMail(Channel& channel, int phases, u32 lane) : channel_(channel) {
+    if (QR_RARELY(channel.counters().epoch == kEpochs)) clear();
+    const u32 epoch = channel.counters().epoch++;
+    tag_ = (epoch / 2 + 1) << 24U;
+    offset_ = channel.view().layout.words(block_index(), epoch % 2) +
+              lane / kRowLanes * phases * channel.world() * kBoxBytes + lane % kRowLanes * u32{sizeof(u64)};
+  }
+
+  [[nodiscard]] QR_DEVICE Wire wrap(const Packet& packet) const { return Wire::wrap(packet, tag_); }
+
+  QR_DEVICE void send(Phase phase, int peer, const Wire& wire) const {
+    u64* to = channel_.view().template at<u64>(peer, box(phase, channel_.rank()));
+    const auto words = bit_cast<Array<u64, Wire::kWords>>(wire);
+    QR_UNROLL
+    for (int i = 0; i < Wire::kWords; ++i) arch::store_relaxed(to + i * kRowLanes, words[i]);
+  }
+
+  QR_DEVICE void broadcast(Phase phase, const Wire& wire) const {
+    QR_UNROLL
+    for (int peer = 0; peer < MaxWorld; ++peer) {
+      if (peer < channel_.world() && peer != channel_.rank()) send(phase, peer, wire);
     }
   }
 
-  /// The packets of ranks `first` to `first + Count - 1`, all polled at once. Entries for this rank and for ranks
-  /// that do not exist mean nothing, and neither does any after a fault.
+  /// The packets of the `Count` ranks from `first` on, polled together. `own` stands in for this rank's and for
+  /// those of ranks that do not exist. After a fault they are garbage.
   template <int Count>
-  QR_DEVICE Array<Packet, Count> receive(Phase phase, int first) const {
-    Array<Array<u64, kWords>, Count> words;
+  [[nodiscard]] QR_DEVICE Array<Wire, Count> receive(Phase phase, int first, const Wire& own) const {
+    const u64* from = channel_.view().template own_at<u64>(box(phase, first));
+    Array<Wire, Count> wires;
     QR_UNROLL
-    for (int i = 0; i < Count * kWords; ++i) words[i / kWords][i % kWords] = u64{tag_} << 32U;
-    channel_.wait([&] {
+    for (int j = 0; j < Count; ++j) wires[j] = own;
+    const auto ready = [&] {
       QR_UNROLL
       for (int j = 0; j < Count; ++j) {
-        if (first + j == channel_.rank() || first + j >= channel_.world()) continue;
-        const u64* from = address(phase, first + j, channel_.rank());
-        QR_UNROLL
-        for (int i = 0; i < kWords; ++i) words[j][i] = arch::load_relaxed(from + i * lanes_);
+        if (first + j < channel_.world() && first + j != channel_.rank()) wires[j] = load(from + j * Wire::kWords * kRowLanes);
       }
-      int missing = kNobody;
+      u32 difference = 0;
       QR_UNROLL
-      for (int j = 0; j < Count; ++j) missing = arrived(words[j]) ? missing : first + j;
-      return missing;
-    });
-    Array<Packet, Count> packets;
-    QR_UNROLL
-    for (int j = 0; j < Count; ++j) packets[j] = unpack(words[j]);
-    return packets;
+      for (int j = 0; j < Count; ++j) difference |= wires[j].difference(tag_);
+      return difference <= Wire::kPayload;
+    };
+    const auto missing = [&] {
+      int rank = first;
+      QR_UNROLL
+      for (int j = 1; j < Count; ++j) rank = wires[j].difference(tag_) > Wire::kPayload ? first + j : rank;
+      return rank;
+    };
+    channel_.wait(ready, missing);
+    return wires;
   }
 
  private:
-  static constexpr int kWords = tagged_words(Bytes);
+  static constexpr int kRowLanes = kLineBytes / sizeof(u64);
+  static constexpr u32 kBoxBytes = Wire::kWords * kLineBytes;
   /// Two buffers, each of which goes through the tags 1 to 255.
   static constexpr u32 kEpochs = 2 * 255;
 
   /// Before a tag is used again, no word may still carry it, however long that word has been idle.
   QR_DEVICE void clear() {
-    const Layout& layout = channel_.view().layout;
-    const u32 end = layout.words(block_index(), 2);
-    for (u32 at = layout.words(block_index(), 0) + thread_index() * sizeof(u64); at < end && channel_.ok();
+    const View& view = channel_.view();
+    const u32 end = view.layout.words(block_index(), 2);
+    QR_NO_UNROLL
+    for (u32 at = view.layout.words(block_index(), 0) + thread_index() * sizeof(u64); at < end && channel_.ok();
          at += block_size() * sizeof(u64)) {
-      arch::store_relaxed(channel_.view().template at<u64>(channel_.rank(), at), u64{0});
+      arch::store_relaxed(view.own_at<u64>(at), u64{0});
     }
     channel_.handshake();
     channel_.counters().epoch = 0;
   }
 
-  /// Word i of neighbouring lanes is adjacent, so that a wave writes whole lines.
-  [[nodiscard]] QR_DEVICE u64* address(Phase phase, int sender, int receiver) const {
-    const View& view = channel_.view();
-    const u32 box = static_cast<u32>(phase) * view.layout.senders() + Layout::seat(sender, receiver);
-    return view.at<u64>(receiver, offset_ + box * lanes_ * u32{kWords * sizeof(u64)});
+  [[nodiscard]] QR_DEVICE u32 box(Phase phase, int sender) const {
+    return offset_ + ((phase == Phase::kGather ? channel_.world() : 0) + sender) * kBoxBytes;
   }
 
-  [[nodiscard]] QR_DEVICE bool arrived(const Array<u64, kWords>& words) const {
-    u32 difference = 0;
+  static QR_DEVICE Wire load(const u64* from) {
+    Array<u64, Wire::kWords> words;
     QR_UNROLL
-    for (int i = 0; i < kWords; ++i) difference |= static_cast<u32>(words[i] >> 32U) ^ tag_;
-    return difference < 1U << 24U;
-  }
-
-  /// 32 bits of the packet, which is followed by zeros.
-  static QR_DEVICE u32 bits_at(const Packet& packet, int bit) {
-    const auto word = [&](int i) { return u64{i < Packet::kWords ? packet.words[i] : 0}; };
-    return static_cast<u32>((word(bit / 32) | word(bit / 32 + 1) << 32U) >> (bit % 32));
-  }
-
-  static QR_DEVICE Packet unpack(const Array<u64, kWords>& words) {
-    const auto payload = [&](int i) { return i < kWords ? words[i] & (~u64{0} >> 8U) : 0; };
-    Packet packet;
-    QR_UNROLL
-    for (int i = 0; i < Packet::kWords; ++i) {
-      const int word = 32 * i / 56;
-      const int bit = 32 * i % 56;
-      packet.words[i] = static_cast<u32>(payload(word) >> bit | payload(word + 1) << (56 - bit));
-    }
-    return packet;
+    for (int i = 0; i < Wire::kWords; ++i) words[i] = arch::load_relaxed(from + i * kRowLanes);
+    return bit_cast<Wire>(words);
   }
 
   Channel& channel_;
-  int lanes_;
-  u32 tag_;  ///< In the top byte.
+  u32 tag_;
   u32 offset_;
 };
 

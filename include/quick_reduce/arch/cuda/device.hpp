@@ -24,6 +24,9 @@ QR_DEVICE void relax(u32 /*spins*/) {}
 // The threads of a warp are scheduled independently, so one that polls cannot hold up the others.
 QR_DEVICE void converge() {}
 
+QR_DEVICE int uniform(int value) { return value; }
+inline constexpr int kWaveSize = 32;
+
 QR_DEVICE void await_earlier_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
@@ -78,15 +81,19 @@ struct Native<Vector> {
 template <class Piece>
 QR_DEVICE void store_payload(std::byte* workspace, u32 offset, Piece piece) {
   using Type = typename Native<Piece>::Type;
+#if QR_X_WS >= 2
+  if constexpr (sizeof(Piece) == 16) {
+    asm volatile("{ .reg .b64 p; createpolicy.fractional.L2::evict_last.b64 p, 1.0; st.global.L1::no_allocate.L2::cache_hint.v4.u32 [%0], {%1,%2,%3,%4}, p; }" :: "l"(workspace + offset), "r"(piece.words[0]), "r"(piece.words[1]), "r"(piece.words[2]), "r"(piece.words[3]) : "memory");
+    return;
+  }
+#endif
   __stcg(reinterpret_cast<Type*>(workspace + offset), detail::bit_cast<Type>(piece));
 }
 
 template <class Piece>
 QR_DEVICE Piece load_payload(const std::byte* workspace, u32 offset) {
   using Type = typename Native<Piece>::Type;
-  // The intrinsic is not a memory access to the compiler, which could otherwise move it above the barrier.
-  asm volatile("" : "+r"(offset));
-#if QR_X_WS == 1
+#if QR_X_WS % 2 == 1
   return detail::bit_cast<Piece>(__ldlu(reinterpret_cast<const Type*>(workspace + offset)));
 #else
   return detail::bit_cast<Piece>(__ldcg(reinterpret_cast<const Type*>(workspace + offset)));
@@ -97,17 +104,17 @@ QR_DEVICE Piece load_payload(const std::byte* workspace, u32 offset) {
 QR_DEVICE void drain() {}
 
 QR_DEVICE void store_release(u32* flag, u32 word) {
-#ifdef QR_X_GPU
-  asm volatile("st.release.gpu.global.u32 [%0], %1;" ::"l"(flag), "r"(word) : "memory");
-#else
   asm volatile("st.release.sys.global.u32 [%0], %1;" ::"l"(flag), "r"(word) : "memory");
-#endif
 }
 
-// Reading the flag again costs far less than a system-scope fence.
-QR_DEVICE void acquire(const u32* flag) {
-  asm volatile("{ .reg .u32 seen; ld.acquire.sys.global.u32 seen, [%0]; }" ::"l"(flag) : "memory");
+// An acquiring load only invalidates L1, and costs far less than a system-scope fence.
+QR_DEVICE u32 poll_flag(const u32* flag) {
+  u32 word;
+  asm volatile("ld.acquire.sys.global.u32 %0, [%1];" : "=r"(word) : "l"(flag) : "memory");
+  return word;
 }
+
+QR_DEVICE void acquire() {}
 
 // Every access must be aligned to its size here, so an unaligned vector moves as words and half words.
 // Aligned ones are marked evict-first, which keeps the workspace in L2.

@@ -16,6 +16,9 @@ namespace arch {
 QR_DEVICE u64 clock() { return static_cast<u64>(wall_clock64()); }
 QR_DEVICE void relax(u32 /*spins*/) { __builtin_amdgcn_s_sleep(1); }
 QR_DEVICE void converge() { __builtin_amdgcn_wave_barrier(); }
+QR_DEVICE int uniform(int value) { return __builtin_amdgcn_readfirstlane(value); }
+inline constexpr int kWaveSize = 64;  // Or a divisor of it.
+
 QR_DEVICE void await_earlier_kernel() {}
 QR_DEVICE void admit_next_kernel() {}
 
@@ -103,7 +106,8 @@ QR_DEVICE void store_release(u32* flag, u32 word) {
   store_relaxed(flag, word);
 }
 
-QR_DEVICE void acquire(const u32* /*flag*/) { __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, ""); }
+QR_DEVICE u32 poll_flag(const u32* flag) { return load_relaxed(flag); }
+QR_DEVICE void acquire() { __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, ""); }
 
 // Global memory takes vectors at any alignment.
 using LooseWords4 = u32 __attribute__((ext_vector_type(4), aligned(2), may_alias));

@@ -36,8 +36,12 @@ inline void relax(u32 spins) {
 /// poll before their neighbours have sent. Every thread of the block must reach it.
 inline void converge() {}
 
-/// Brackets the work of a kernel started by launch_early(): nothing may be read or written before the first,
-/// and no peer be waited for after the second.
+/// Tells the compiler that `value` is the same on all threads of a wave.
+inline int uniform(int value) { return value; }
+inline constexpr int kWaveSize = 1;
+
+/// For kernels launched early. Nothing may be read or written before the first. The second lets the next kernel take
+/// up room on the device, so every peer must be known to be running.
 inline void await_earlier_kernel() {}
 inline void admit_next_kernel() {}
 
@@ -64,7 +68,7 @@ inline u64 claim(u64* lock, u64 taken) { return __atomic_exchange_n(lock, taken,
 inline void unclaim(u64* lock, u64 word) { __atomic_store_n(lock, word, __ATOMIC_RELEASE); }
 
 // Payload behind a flag. To send: store_payload, drain (every thread), a block barrier, store_release.
-// To receive: load_relaxed until the flag shows, acquire, a block barrier, load_payload.
+// To receive: poll_flag until it shows, acquire, a block barrier, load_payload.
 // A piece is a u16, u32, u64 or Vector, and `workspace` is the same on all threads of the block.
 
 template <class Piece>
@@ -88,7 +92,12 @@ inline void store_release(u32* flag, u32 word) {
   __atomic_store_n(flag, word, __ATOMIC_RELEASE);
 }
 
-inline void acquire(const u32* flag) { static_cast<void>(__atomic_load_n(flag, __ATOMIC_ACQUIRE)); }
+inline u32 poll_flag(const u32* flag) {
+  interleave();
+  return __atomic_load_n(flag, __ATOMIC_ACQUIRE);
+}
+
+inline void acquire() {}
 
 // Sixteen bytes of a tensor that are touched once. The address is a multiple of 16, or else of 2.
 

@@ -1,0 +1,59 @@
+// What a protocol works out before it starts. The ready kernels have the host do that: on a small message, a few
+// divisions in every thread take as long as the exchange.
+#pragma once
+
+#include <quick_reduce/block/partition.hpp>
+#include <quick_reduce/codec/contract.hpp>
+
+QR_BEGIN_NAMESPACE
+namespace detail {
+
+struct Route {
+  Partition partition;
+  u64 description;  ///< A hash of all that the ranks must agree on.
+  i64 packets;      ///< In each shard.
+  int lanes;        ///< Packets of each shard that a block takes at a time.
+  int teams;        ///< Runs of `lanes` threads in a block, each of which takes other shards.
+  u32 team_factor;  ///< 2^20 / lanes, rounded up.
+
+  [[nodiscard]] QR_HOST_DEVICE int team_of(int thread) const { return static_cast<int>(thread * team_factor >> 20U); }
+};
+
+template <class Codec, class T>
+inline constexpr u64 kFormatId = hash(kCodecId<Codec>, kIsHalf<T>, kIsBfloat16<T>);
+
+/// `protocol` is any number by which protocols differ.
+template <class Codec, class T>
+QR_HOST_DEVICE Route make_route(int protocol, const Partition& partition, int blocks, int lanes, int teams) {
+  return {partition,
+          hash(kFormatId<Codec, T>, protocol, partition.hash(), blocks, lanes),
+          partition.packets(Codec::kValues),
+          lanes,
+          teams,
+          ceil_div<u32>(1U << 20U, lanes)};
+}
+
+template <class Codec>
+using PacketOf = Packet<Codec::kBytes>;
+
+template <class Codec, class T>
+QR_DEVICE Values<T, Codec::kValues> decode_to(const PacketOf<Codec>& packet) {
+  return convert<T>(Codec::decode(packet, 1.0F));
+}
+
+/// Overwrites all of the block's output with NaN, so that a failed call cannot pass for a sum.
+template <class Span, class Store>
+QR_DEVICE void poison(const Route& route, Store store) {
+  const int shards = route.partition.operation() == Operation::kReduceScatter ? 1 : route.partition.shards();
+  QR_NO_UNROLL
+  for (i64 tile = i64{route.lanes} * block_index(); tile < route.packets; tile += i64{route.lanes} * grid_size()) {
+    QR_NO_UNROLL
+    for (i64 packet = tile + thread_index(); packet < min(tile + route.lanes, route.packets); packet += block_size()) {
+      QR_NO_UNROLL
+      for (int shard = 0; shard < shards; ++shard) store(route.partition.output<Span>(shard, packet), Span::Values::nans());
+    }
+  }
+}
+
+}  // namespace detail
+QR_END_NAMESPACE
