@@ -49,6 +49,14 @@
 #define QR_ARGUMENT const
 #endif
 
+// A device function that rarely runs. Out of line it does not break up its callers' code, but on AMD a call would
+// cost them registers.
+#if defined(QR_BACKEND_CUDA)
+#define QR_COLD inline __device__ __noinline__
+#else
+#define QR_COLD QR_DEVICE
+#endif
+
 #if !defined(QR_BACKEND_HOST) && (defined(__HIP_DEVICE_COMPILE__) || defined(__CUDA_ARCH__))
 #define QR_DEVICE_PASS 1
 #define QR_UNROLL _Pragma("unroll")

@@ -6,21 +6,28 @@
 QR_BEGIN_NAMESPACE
 namespace arch {
 
+/// Each cost is given as the bytes that the bottleneck carries in the same time.
 struct Tuning {
-  int wave_size;         ///< Blocks are multiples of this.
   int max_threads;       ///< In a block that the planner picks.
   int resident_threads;  ///< On a compute unit, of a kernel with 128 registers.
-  i64 one_shot_bytes;
-  i64 exact_bytes;
-  i64 low_latency_bytes;
+  bool link_per_peer;    ///< Or else one port, which carries all of a GPU's traffic.
+  i64 trip_bytes;        ///< One more trip of self-validating words.
+  i64 codec_bytes;       ///< Encoding and decoding a packet.
+  i64 flags_bytes;       ///< The traffic on which the tags' overhead costs as much as two handshakes.
+  i64 step_bytes;        ///< What a block exchanges between handshakes. Not a cost.
 };
 
 #if defined(QR_BACKEND_HIP)
-inline constexpr Tuning kTuning{64, 256, 1024, 256 << 10, 256 << 10, 1 << 20};
+// Derived, not measured. A link of an MI300X carries 46 kB a microsecond. A trip and a codec pass are taken as
+// 1.5 us each, and two handshakes as 6 us, which tags that add 30% use up on 920 kB. The workspace is uncached, so
+// large steps cost nothing.
+inline constexpr Tuning kTuning{256, 1024, true, 69'000, 69'000, 920'000, 128 << 10};
 #elif defined(QR_BACKEND_CUDA)
-inline constexpr Tuning kTuning{32, 256, 512, 256 << 10, 256 << 10, 1 << 20};
+// Measured on an H100. With larger steps the workspace falls out of L2.
+inline constexpr Tuning kTuning{256, 512, false, 1'400'000, 1'050'000, 9'000'000, 40 << 10};
 #else
-inline constexpr Tuning kTuning{1, 1, 1, 0, 0, 0};
+// A CPU thread does a block's work, and switching threads is dear: always take the fewest handshakes.
+inline constexpr Tuning kTuning{1, 1, true, 0, 1, 0, 1 << 30};
 #endif
 
 }  // namespace arch

@@ -8,6 +8,14 @@
 QR_BEGIN_NAMESPACE
 namespace detail {
 
+/// What is known about an exchange at compile time. On a small message the time goes into one thread's
+/// instructions and branches, so this pays.
+template <int MaxWorld = kMaxRanks, bool OnePacket = false>
+struct Known {
+  static constexpr int kMaxWorld = MaxWorld;
+  static constexpr bool kOnePacket = OnePacket;  ///< No thread has more than one packet in the whole call.
+};
+
 template <class Codec, int MaxWorld = kMaxRanks>
 using WordMailOf = WordMail<PacketOf<Codec>, Codec::kBytes, MaxWorld>;
 
@@ -44,14 +52,15 @@ QR_DEVICE auto sum_words(const Channel& channel, const Mail& mail, const Values<
       if (exists && (own_as_packet || first + j != channel.rank())) sum.add(wires[j].unwrap());
     }
   }
-  return sum.total(channel.world());
+  return sum.total();
 }
 
 /// Calls `load(owner)` for each of the thread's packets of input and `store(owner, values)` for each of output.
 /// If it returns false, what was stored means nothing.
-template <class Codec, class T, int MaxWorld, class Load, class Store>
+template <class Codec, class T, class Known, class Load, class Store>
 QR_DEVICE bool exchange(Channel& channel, u64 description, const Role& role, Load load, Store store) {
-  using Mail = WordMailOf<Codec, MaxWorld>;
+  using Mail = WordMailOf<Codec, Known::kMaxWorld>;
+  const bool single = Known::kOnePacket || role.one_shot;
   const int world = channel.world();
   const bool reduces = role.operation != Operation::kAllGather;
   const bool gathers = role.operation != Operation::kReduceScatter && !role.one_shot;
@@ -60,9 +69,10 @@ QR_DEVICE bool exchange(Channel& channel, u64 description, const Role& role, Loa
   const auto fetch = [&](int distance) {
     if (distance == world || (distance < world && reduces)) values = load(channel.peer(distance));
   };
+  channel.prepare();
   fetch(role.distance);
   channel.begin(description);
-  const Mail mail(channel, role.one_shot ? 1 : 2, role.lane);
+  Mail mail(channel, role.one_shot ? 1 : 2, role.lane);
   const int first = channel.ok() ? role.distance : world + 1;
 
   // Scatter. A thread that owns a packet comes to it last, and keeps it.
@@ -71,11 +81,11 @@ QR_DEVICE bool exchange(Channel& channel, u64 description, const Role& role, Loa
   QR_NO_UNROLL
   for (;; distance += role.teams) {
     const auto current = values;
-    if (!role.one_shot) fetch(distance + role.teams);
+    if (!single) fetch(distance + role.teams);
     wire = mail.wrap(Codec::encode(current));
     if (role.one_shot || distance >= world) break;
     if (reduces) mail.send(Phase::kScatter, channel.peer(distance), wire);
-    if (distance + role.teams > world) break;
+    if (single || distance + role.teams > world) break;
   }
   const bool owns = distance == world;
   if (owns && role.one_shot) mail.broadcast(Phase::kScatter, wire);
@@ -84,7 +94,9 @@ QR_DEVICE bool exchange(Channel& channel, u64 description, const Role& role, Loa
   // Reduce. With its own packet among the others, the sum is the same whichever rank computes it.
   if (owns && reduces) {
     const bool own_as_packet = kIsLossless<Codec> || role.one_shot || role.batch_invariant;
-    const auto sum = sum_words<Codec, MaxWorld>(channel, mail, values, wire, own_as_packet);
+    const auto sum = sum_words<Codec, Known::kMaxWorld>(channel, mail, values, wire, own_as_packet);
+    // Every peer has been heard from. Between two ranks, admitting the next kernel only gets in the way.
+    if constexpr (Known::kMaxWorld > 2) arch::admit_next_kernel();
     if (gathers) {
       wire = mail.wrap(Codec::encode(sum));
     } else {
@@ -99,8 +111,9 @@ QR_DEVICE bool exchange(Channel& channel, u64 description, const Role& role, Loa
   for (distance = first; gathers && distance <= world; distance += role.teams) {
     const int owner = channel.peer(distance);
     store(owner, decode_to<Codec, T>(mail.template receive<1>(Phase::kGather, owner, wire)[0].unwrap()));
+    if (single) break;
   }
-  return channel.agree();
+  return mail.finish();
 }
 
 }  // namespace detail

@@ -5,10 +5,6 @@
 
 QR_BEGIN_NAMESPACE
 
-/// Exact values go in single vectors, which spreads a small message over the most threads.
-template <class Codec, class T, class Cast = NoCast>
-using LowLatencyCodec = CodecFor<Codec, T, Cast, sizeof(Vector) / sizeof(T)>;
-
 namespace detail {
 
 /// Teams of `tile` threads share out the shards. By default each shard has a team.
@@ -20,30 +16,28 @@ QR_HOST_DEVICE Route low_latency_route(const Layout& layout, const Partition& pa
   return make_route<Codec, T>(0, partition, blocks, lanes, min(threads / lanes, partition.shards()));
 }
 
-template <class Codec, class T, int MaxWorld, class Load, class Store>
+template <class Codec, class T, class Known, class Load, class Store>
 QR_DEVICE void run_low_latency(Channel& channel, const Route& route, bool one_shot, Load load, Store store) {
   using Span = Span<T, Codec::kValues>;
-  const Partition& partition = route.partition;
+  const Partition partition = Known::kOnePacket ? route.partition.without_rows() : route.partition;
   const Operation operation = one_shot ? Operation::kAllReduce : partition.operation();
-  const int team = route.team_of(thread_index());
-  const int lane = thread_index() - team * route.lanes;
+  const int team = route.team_of(channel.place().thread);
+  const int lane = channel.place().thread - team * route.lanes;
   const int distance = one_shot ? channel.world() : team + 1;
   const auto shard = [&](int owner) { return one_shot ? 0 : owner; };
-  i64 packet = route.lanes * block_index() + lane;
+  i64 packet = route.lanes * channel.place().block + lane;
 
-  arch::await_earlier_kernel();
   // Even a block without work makes one exchange, to hear from its peers.
   QR_NO_UNROLL
   do {
     const bool active = team < route.teams && packet < route.packets;
     const Role role{operation, one_shot, partition.is_batch_invariant(), active ? distance : kMaxRanks + 1, route.teams, lane};
-    const bool ok = exchange<Codec, T, MaxWorld>(
+    const bool ok = exchange<Codec, T, Known>(
         channel, route.description, role, [&](int owner) { return load(partition.input<Span>(shard(owner), packet)); },
         [&](int owner, const auto& values) { store(partition.output<Span>(shard(owner), packet), values); });
-    arch::admit_next_kernel();
-    if (QR_RARELY(!ok)) return poison<Span>(route, store);
-    packet += route.lanes * grid_size();
-  } while (packet - lane < route.packets);
+    if (QR_RARELY(!ok)) return poison<Span>(channel.place(), route, store);
+    packet += route.lanes * channel.place().blocks;
+  } while (!Known::kOnePacket && packet - lane < route.packets);
 }
 
 }  // namespace detail
@@ -53,9 +47,9 @@ namespace block {
 /// Takes the same arguments as block::pipelined, and one-shot partitions too.
 template <class Codec, class T, class Cast = NoCast, class Load, class Store>
 QR_DEVICE bool low_latency(Channel& channel, const Partition& partition, Load load, Store store, int tile = 0) {
-  using Wire = LowLatencyCodec<Codec, T, Cast>;
-  const auto route = detail::low_latency_route<Wire, T>(channel.view().layout, partition, grid_size(), block_size(), tile);
-  detail::run_low_latency<Wire, T, kMaxRanks>(channel, route, partition.shards() < channel.world(), load, store);
+  using Wire = CodecFor<Codec, T, Cast>;
+  const auto route = detail::low_latency_route<Wire, T>(channel.view().layout, partition, channel.place().blocks, channel.place().threads, tile);
+  detail::run_low_latency<Wire, T, detail::Known<>>(channel, route, partition.shards() < channel.world(), load, store);
   return channel.ok();
 }
 

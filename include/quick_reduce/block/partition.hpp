@@ -38,6 +38,13 @@ class Partition {
   [[nodiscard]] QR_HOST_DEVICE bool is_batch_invariant() const { return row_length_ > 0; }
   [[nodiscard]] QR_HOST_DEVICE u64 hash() const { return hash_; }
 
+  /// For a partition that has none: lets the compiler see that.
+  [[nodiscard]] QR_HOST_DEVICE Partition without_rows() const {
+    Partition copy = *this;
+    copy.row_length_ = 0;
+    return copy;
+  }
+
   /// The packets in each shard, at `values` a packet.
   [[nodiscard]] QR_HOST_DEVICE i64 packets(int values) const { return shard_windows_ * (kWindow / values); }
 

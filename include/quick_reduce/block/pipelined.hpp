@@ -13,13 +13,6 @@
 #include <quick_reduce/codec/sum.hpp>
 #include <quick_reduce/peer/payload_mail.hpp>
 
-#ifndef QR_X_PF
-#define QR_X_PF 1
-#endif
-#ifndef QR_X_RB
-#define QR_X_RB 4
-#endif
-
 QR_BEGIN_NAMESPACE
 namespace detail {
 
@@ -86,7 +79,7 @@ struct Stages {
       next_distance += route.teams;
       if (next_distance >= channel.world()) {
         next_distance = first_distance;
-        next_lane += block_size();
+        next_lane += channel.place().threads;
       }
     }
   }
@@ -94,22 +87,12 @@ struct Stages {
   /// Reduces the first `lanes` lanes of the tile that starts at packet `tile`.
   QR_DEVICE void reduce_tile(i64 tile, int lanes) const {
     const bool loads = !mails_itself() || route.partition.operation() == Operation::kAllGather;
-#if QR_X_PF
-    Values next{};
     QR_NO_UNROLL
-    for (int lane = thread_index() - block_size(); lane < lanes; lane += block_size()) {
-      const Values own = next;
-      if (loads && lane + block_size() < lanes) next = load(route.partition.input<Span>(channel.rank(), tile + lane + block_size()));
-      if (lane >= 0) reduce(Mail(channel, lane), tile + lane, own);
-    }
-#else
-    QR_NO_UNROLL
-    for (int lane = thread_index(); lane < lanes; lane += block_size()) {
+    for (int lane = channel.place().thread; lane < lanes; lane += channel.place().threads) {
       Values own{};
       if (loads) own = load(route.partition.input<Span>(channel.rank(), tile + lane));
       reduce(Mail(channel, lane), tile + lane, own);
     }
-#endif
   }
 
   QR_DEVICE void reduce(const Mail& mail, i64 packet, Values values) const {
@@ -131,7 +114,7 @@ struct Stages {
 
   /// In rank order, except that a lossy codec adds the owner's values last, unquantized.
   [[nodiscard]] QR_DEVICE auto sum(const Mail& mail, const Values& own) const {
-    constexpr int kBatch = QR_X_RB;
+    constexpr int kBatch = Codec::kBytes <= 32 ? 4 : 2;
     const auto is_mailed = [&](int rank) { return rank < channel.world() && (rank != channel.rank() || mails_itself()); };
     Sum<Codec, T> sum;
     QR_NO_UNROLL
@@ -148,7 +131,7 @@ struct Stages {
       }
     }
     if (!kIsLossless<Codec>) sum.add(own);
-    return sum.total(channel.world());
+    return sum.total();
   }
 };
 
@@ -157,12 +140,12 @@ QR_DEVICE void run_pipelined(Channel& channel, const Route& route, Load load, St
   const Stages<Codec, T, Load, Store> stages{channel, route, load, store};
   const bool scatters = route.partition.operation() != Operation::kAllGather;
   const bool gathers = route.partition.operation() != Operation::kReduceScatter;
-  const int team = route.teams > 1 ? arch::uniform(route.team_of(thread_index())) : 0;
-  const int first_lane = team < route.teams ? thread_index() - team * route.lanes : route.lanes;
-  const i64 start = i64{route.lanes} * block_index();
-  const i64 stride = i64{route.lanes} * grid_size();
+  const int team = route.teams > 1 ? arch::uniform(route.team_of(channel.place().thread)) : 0;
+  const int first_lane = team < route.teams ? channel.place().thread - team * route.lanes : route.lanes;
+  const i64 start = i64{route.lanes} * channel.place().block;
+  const i64 stride = i64{route.lanes} * channel.place().blocks;
 
-  arch::await_earlier_kernel();
+  channel.prepare();
   channel.begin(route.description);
   int behind = 0;  // The lanes of the tile before.
   for (i64 tile = start; channel.ok(); tile += stride) {
@@ -177,7 +160,7 @@ QR_DEVICE void run_pipelined(Channel& channel, const Route& route, Load load, St
     behind = ahead;
   }
   sync_block();  // All reads of the workspace are done before the channel can pass to another kernel.
-  if (QR_RARELY(!channel.ok())) poison<Span<T, Codec::kValues>>(route, store);
+  if (QR_RARELY(!channel.ok())) poison<Span<T, Codec::kValues>>(channel.place(), route, store);
 }
 
 }  // namespace detail
@@ -196,7 +179,7 @@ template <class Codec, class T, class Cast = NoCast, class Load, class Store>
 QR_DEVICE bool pipelined(Channel& channel, const Partition& partition, Load load, Store store, int tile = 0) {
   using Wire = CodecFor<Codec, T, Cast>;
   if (partition.shards() != channel.world()) channel.fail(ErrorCode::kCapacity);
-  const auto route = detail::pipelined_route<Wire, T>(channel.view().layout, partition, grid_size(), block_size(), tile);
+  const auto route = detail::pipelined_route<Wire, T>(channel.view().layout, partition, channel.place().blocks, channel.place().threads, tile);
   detail::run_pipelined<Wire, T>(channel, route, load, store);
   return channel.ok();
 }

@@ -12,7 +12,7 @@ namespace block {
 /// The rank that owns this thread's values in reduce_scatter and all_gather: the block's threads are cut into one
 /// contiguous piece for each rank.
 QR_DEVICE int owner(const Channel& channel) {
-  return thread_index() / detail::ceil_div(block_size(), channel.world());
+  return channel.place().thread / detail::ceil_div(channel.place().threads, channel.world());
 }
 
 }  // namespace block
@@ -25,11 +25,11 @@ QR_DEVICE bool exchange_all(Channel& channel, Operation operation, bool one_shot
   using Wire = CodecFor<Codec, T, Cast, N>;
   using Block = Values<T, Wire::kValues>;
   constexpr int kWords = Values<T, N>::kWords;
-  const int threads = one_shot ? block_size() : ceil_div(block_size(), channel.world());
+  const int threads = one_shot ? channel.place().threads : ceil_div(channel.place().threads, channel.world());
   const int lanes = min(threads, exchange_capacity<Wire>(channel.view().layout, one_shot));
   const int owner = one_shot ? channel.rank() : block::owner(channel);
   const int own_distance = owner - channel.rank() + (owner > channel.rank() ? 0 : channel.world());
-  const u64 description = hash(kFormatId<Wire, T>, operation, one_shot, N, block_size(), grid_size());
+  const u64 description = hash(kFormatId<Wire, T>, operation, one_shot, N, channel.place().threads, channel.place().blocks);
 
   QR_UNROLL
   for (int word = 0; word < kWords; word += Block::kWords) {
@@ -37,9 +37,9 @@ QR_DEVICE bool exchange_all(Channel& channel, Operation operation, bool one_shot
     QR_UNROLL
     for (int i = 0; i < min(Block::kWords, kWords - word); ++i) part.words[i] = values.words[word + i];
     for (int first = 0; first < threads; first += lanes) {
-      const int lane = thread_index() % threads - first;
+      const int lane = channel.place().thread % threads - first;
       const int distance = lane >= 0 && lane < lanes ? own_distance : kMaxRanks + 1;
-      exchange<Wire, T, kMaxRanks>(
+      exchange<Wire, T, Known<kMaxRanks, true>>(
           channel, description, {operation, one_shot, false, distance, kMaxRanks, lane}, [&](int) { return part; },
           [&](int, const Block& result) { part = result; });
     }

@@ -43,12 +43,12 @@ QR_DEVICE Values<T, Codec::kValues> decode_to(const PacketOf<Codec>& packet) {
 
 /// Overwrites all of the block's output with NaN, so that a failed call cannot pass for a sum.
 template <class Span, class Store>
-QR_DEVICE void poison(const Route& route, Store store) {
+QR_DEVICE void poison(const Place& place, const Route& route, Store store) {
   const int shards = route.partition.operation() == Operation::kReduceScatter ? 1 : route.partition.shards();
   QR_NO_UNROLL
-  for (i64 tile = i64{route.lanes} * block_index(); tile < route.packets; tile += i64{route.lanes} * grid_size()) {
+  for (i64 tile = i64{route.lanes} * place.block; tile < route.packets; tile += i64{route.lanes} * place.blocks) {
     QR_NO_UNROLL
-    for (i64 packet = tile + thread_index(); packet < min(tile + route.lanes, route.packets); packet += block_size()) {
+    for (i64 packet = tile + place.thread; packet < min(tile + route.lanes, route.packets); packet += place.threads) {
       QR_NO_UNROLL
       for (int shard = 0; shard < shards; ++shard) store(route.partition.output<Span>(shard, packet), Span::Values::nans());
     }

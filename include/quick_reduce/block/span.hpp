@@ -7,10 +7,7 @@
 QR_BEGIN_NAMESPACE
 
 /// Tensors are cut into windows of this many consecutive values. No quantization block crosses a window.
-#ifndef QR_X_WIN
-#define QR_X_WIN 128
-#endif
-inline constexpr int kWindow = QR_X_WIN;
+inline constexpr int kWindow = 128;
 
 /// `N` elements of one window of a run: a tensor, one rank's piece, or a row. The threads that share a window take its 16-byte pieces in turn, so that each owns
 /// a whole quantization block and their accesses still coalesce. Load and store functors are given a span.

@@ -11,6 +11,8 @@
 //     static QR_HOST_DEVICE Packet<kBytes> encode(const Values<U, kValues>& values);
 //     // The values times `weight`, a power of two up to 1 that keeps sums from overflowing.
 //     static QR_HOST_DEVICE Values<float, kValues> decode(const Packet<kBytes>& packet, float weight);
+//     // The block's largest magnitude, which tells overflow from quantization error. Not needed if kError is 0.
+//     static QR_HOST_DEVICE float magnitude(const Packet<kBytes>& packet);
 //   };
 //
 // docs/codecs.md has the numerical rules.
@@ -45,6 +47,12 @@ struct Specialized<Codec, T, Cast, Wanted, std::void_t<typename Codec::template 
   using Type = typename Codec::template For<T, Cast, Wanted>;
 };
 
+template <class Codec, class = void>
+inline constexpr bool kHasMagnitude = false;
+
+template <class Codec>
+inline constexpr bool kHasMagnitude<Codec, std::void_t<decltype(Codec::magnitude(Packet<Codec::kBytes>{}))>> = true;
+
 template <class Codec, class T, class = void>
 inline constexpr bool kIsCodec = false;
 
@@ -56,14 +64,15 @@ inline constexpr bool kIsCodec<
                 decltype(Codec::decode(Packet<Codec::kBytes>{}, 1.0F).pair(0)),
                 std::enable_if_t<std::is_same_v<
                     decltype(Codec::encode(std::declval<Values<T, Codec::kValues>>())), Packet<Codec::kBytes>>>>> =
-        Codec::kBytes % 2 == 0 && Codec::kBytes <= kMaxPacketBytes;
+        Codec::kBytes % 2 == 0 && Codec::kBytes <= kMaxPacketBytes && (Codec::kError == 0 || kHasMagnitude<Codec>);
 
 template <class Codec, class T, class Cast, int Wanted>
 struct Checked {
   using Type = typename Specialized<Codec, T, CastFor<T, Cast>, Wanted>::Type;
   static_assert(kIsCodec<Type, T>,
                 "quick_reduce: a codec needs kName, kValues, an even kBytes up to 70, kError, "
-                "encode(Values<U, kValues>) -> Packet<kBytes> and decode(Packet<kBytes>, float) -> Values");
+                "encode(Values<U, kValues>) -> Packet<kBytes>, decode(Packet<kBytes>, float) -> Values "
+ "and, if lossy, magnitude(Packet<kBytes>) -> float");
 };
 
 template <class Codec>

@@ -23,16 +23,12 @@ struct FpCodec {
   }
 };
 
-#ifndef QR_X_FP
-#define QR_X_FP 32
-#endif
-
 /// Adds the ranks in rank order in fp32 and rounds once.
 struct Fp {
   static constexpr const char* kName = "FP";
 
   template <class T, class Cast, int Wanted>
-  using For = FpCodec<T, detail::min(Wanted, QR_X_FP / static_cast<int>(sizeof(T)))>;
+  using For = FpCodec<T, detail::min(Wanted, 32 / static_cast<int>(sizeof(T)))>;
 };
 
 QR_END_NAMESPACE

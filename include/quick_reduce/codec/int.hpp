@@ -53,6 +53,10 @@ struct Int {
     return values;
   }
 
+  static QR_HOST_DEVICE float magnitude(const Packet<kBytes>& packet) {
+    return fabsf(detail::BlockScale(packet.words[kScaleWord]).value());
+  }
+
  private:
   using Packing = detail::BitPacking<Bits>;
   static constexpr int kScaleWord = Bits;

@@ -17,6 +17,7 @@ class Sum {
   }
 
   QR_HOST_DEVICE void add(const Packet<Codec::kBytes>& packet) {
+    if constexpr (!kIsLossless<Codec>) doubt_ += Codec::magnitude(packet) * (kWeight * Codec::kError);
     const auto values = Codec::decode(packet, kWeight);
     QR_UNROLL
     for (int i = 0; i < kValues; ++i) {
@@ -32,14 +33,14 @@ class Sum {
 
   /// A sum that quantization alone may have carried past the largest `T` is brought back to it. One that is
   /// further out has truly overflowed, and is left to become infinite.
-  QR_HOST_DEVICE Values<float, kValues> total(int ranks) {
+  QR_HOST_DEVICE Values<float, kValues> total() {
     if constexpr (!kIsLossless<Codec>) {
       constexpr float kLimit = kLargest<T> * kWeight;
       float largest = 0;
       QR_UNROLL
       for (int i = 0; i < kValues; ++i) largest = fmaxf(largest, fabsf(sums_[i]));
       if (largest > kLimit) {
-        const float doubtful = kLimit * (1 + static_cast<float>(ranks) * Codec::kError);
+        const float doubtful = (kLimit + doubt_) * (1 + 0x1p-8F);  // The factor covers rounding to T and in fp32.
         QR_UNROLL
         for (int i = 0; i < kValues; ++i) {
           if (fabsf(sums_[i]) <= doubtful) sums_[i] = fminf(fmaxf(sums_[i], -kLimit), kLimit);
@@ -54,6 +55,7 @@ class Sum {
   static constexpr float kWeight = kIsLossless<Codec> || kIsHalf<T> ? 1.0F : 0x1p-4F;
 
   Array<float, kValues> sums_;
+  float doubt_ = 0;  ///< How far quantization may have moved any of them.
 };
 
 }  // namespace detail

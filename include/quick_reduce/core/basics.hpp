@@ -34,6 +34,14 @@ struct Float2 {
   float y;
 };
 
+/// Where a thread stands in its grid, counting blocks and grids of any dimension as flat.
+struct Place {
+  int thread;
+  int threads;
+  int block;
+  int blocks;
+};
+
 /// The widest memory access.
 struct alignas(16) Vector {
   Array<u32, 4> words;

@@ -8,42 +8,38 @@
 QR_BEGIN_NAMESPACE
 namespace detail {
 
-/// A call's place in its rank's sequence of calls.
-struct Turn {
-  u64 tag;     ///< Equal on all ranks for the same call.
-  u32 ticket;  ///< What await_turn_kernel looks for; 0 in a graph.
-};
-
 template <class T>
 struct Job {
   Route route;
   const T* input;
   T* output;
-  u32 ticket;
 };
 
 template <class T, class Run>
 QR_DEVICE void run_job(const View& view, const Job<T>& job, Run run) {
-  Channel channel(view, block_shared<ChannelStorage>());
+  Channel channel(view, block_shared<ChannelStorage>(), this_flat_place());
   run(
       channel, [&](const auto& span) { return span.load(job.input); },
       [&](const auto& span, const auto& values) { span.store(job.output, values); });
-  if (job.ticket != 0) channel.counters().ticket = job.ticket;
 }
 
 template <class Codec, class T>
-QR_KERNEL void QR_LAUNCH_BOUNDS(Schedule::kMaxThreads, QR_X_RES)
+QR_KERNEL void QR_LAUNCH_BOUNDS(Schedule::kMaxThreads, Schedule::kResidentBlocks)
     pipelined_kernel(QR_ARGUMENT View view, QR_ARGUMENT Job<T> job) {
   run_job(view, job, [&](Channel& channel, auto load, auto store) { run_pipelined<Codec, T>(channel, job.route, load, store); });
 }
 
-/// On a small message the time goes into one thread's instructions, so it pays to fix these at compile time.
-template <class Codec, class T, int MaxWorld, bool OneShot>
+template <class Codec, class T, class Known, bool OneShot>
 QR_KERNEL void QR_LAUNCH_BOUNDS(Schedule::kMaxThreads, Schedule::kResidentBlocks)
     low_latency_kernel(QR_ARGUMENT View view, QR_ARGUMENT Job<T> job) {
   run_job(view, job, [&](Channel& channel, auto load, auto store) {
-    run_low_latency<Codec, T, MaxWorld>(channel, job.route, OneShot, load, store);
+    run_low_latency<Codec, T, Known>(channel, job.route, OneShot, load, store);
   });
+}
+
+template <class = void>
+QR_KERNEL void report_kernel(QR_ARGUMENT View view, Fault fault) {
+  report(view, fault);
 }
 
 /// One thread that holds back its stream until the eager call with `ticket`, on another stream, has left all its
@@ -58,9 +54,10 @@ QR_KERNEL void await_turn_kernel(QR_ARGUMENT View view, u32 ticket, int blocks) 
     }
     return true;
   };
-  const auto inspect = [&] { return Fault(ErrorCode::kTimeout, view.rank, view.rank); };
-  // Twice the timeout, so that the earlier call, which knows who is missing, gives up first.
-  if (const Fault fault = wait_until(view, 2 * view.timeout_ticks, ready, inspect)) report(view, fault);
+  auto watch = Watch::of(view, nullptr, 0);
+  watch.ranks = 0;
+  watch.timeout_ticks *= 2;  // So that the earlier call, which knows who is missing, gives up first.
+  if (const Fault fault = wait_until(ready, [&] { return view.rank; }, [&] { return watch; })) report(view, fault);
 }
 
 }  // namespace detail

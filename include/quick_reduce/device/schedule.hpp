@@ -3,9 +3,6 @@
 
 #include <quick_reduce/core/basics.hpp>
 
-#ifndef QR_X_RES
-#define QR_X_RES 2
-#endif
 QR_BEGIN_NAMESPACE
 
 enum class Algorithm : u8 {

@@ -10,8 +10,8 @@ QR_BEGIN_NAMESPACE
 namespace detail {
 
 template <class = void>
-QR_KERNEL void QR_LAUNCH_BOUNDS(Schedule::kMaxThreads, 1) self_test_kernel(QR_ARGUMENT View view, Turn turn) {
-  Channel channel(view, block_shared<ChannelStorage>(), turn.tag);
+QR_KERNEL void QR_LAUNCH_BOUNDS(Schedule::kMaxThreads, 1) self_test_kernel(QR_ARGUMENT View view) {
+  Channel channel(view, block_shared<ChannelStorage>());
   // Rank r contributes 2^r times the position, so a sum shows exactly who was heard.
   const auto share = [&](i64 index) { return static_cast<float>((index + 1) << view.rank); };
   const auto total = [&](i64 index) { return static_cast<float>((index + 1) * ((1 << view.world()) - 1)); };
@@ -38,7 +38,6 @@ QR_KERNEL void QR_LAUNCH_BOUNDS(Schedule::kMaxThreads, 1) self_test_kernel(QR_AR
 
   if (!right) channel.fail(ErrorCode::kSetup);
   channel.agree();
-  channel.counters().ticket = turn.ticket;
 }
 
 }  // namespace detail

@@ -8,6 +8,10 @@
 QR_BEGIN_NAMESPACE
 namespace detail {
 
+/// void, but only once a template is instantiated: g++ 12 would otherwise forget to emit the kernel.
+template <class T>
+using Dependent = std::enable_if_t<sizeof(T) != 0>;
+
 class CallLog {
  public:
   explicit CallLog(std::shared_ptr<LocalGroup> group) : group_(std::move(group)) {}
@@ -17,22 +21,28 @@ class CallLog {
   ///
   /// Captured calls count from the last eager one, so that a capture abandoned on one rank is soon forgotten.
   Turn take_turn(Stream stream) {
+    const u64 captured_before = std::exchange(captured_, 0);
+    ++eager_;  // First, in case the stream is bad.
     const bool captured = arch::is_capturing(stream);
-    captured_ = captured ? captured_ + 1 : 0;
-    eager_ += captured ? 0 : 1;
+    if (captured) {
+      --eager_;
+      captured_ = captured_before + 1;
+    }
     return {hash(group_->id(), eager_, captured_), captured ? 0 : static_cast<u32>(eager_ % 0xffffffffU) + 1};
   }
 
-  /// Calls `launch()`, which starts `blocks` blocks on `stream`, after the last eager call.
+  /// Calls `launch(view)` with the turn filled in. It must start `blocks` blocks on `stream`, which will run after
+  /// the last eager call.
   template <class Launch>
-  void enqueue(const View& view, const Turn& turn, int blocks, Stream stream, Launch launch) {
-    if (turn.ticket == 0) return launch();
+  void enqueue(View view, const Turn& turn, int blocks, Stream stream, Launch launch) {
+    view.turn = turn;
+    if (turn.ticket == 0) return launch(view);
     const u64 queue = arch::queue_of(stream);
     group_->claim_stream(view.rank, queue, eager_);
     if (last_.ticket != 0 && last_.queue != queue) {
-      Kernel<await_turn_kernel<>>::launch(1, 1, stream, view, last_.ticket, last_.blocks);
+      Kernel<await_turn_kernel<Dependent<Launch>>>::launch(1, 1, stream, view, last_.ticket, last_.blocks);
     }
-    launch();
+    launch(view);
     last_ = {queue, turn.ticket, blocks};
   }
 

@@ -60,7 +60,13 @@ void all_gather(const View& view, const T* input, T* output, std::size_t count, 
 template <class T>
 Plan plan(const View& view, Operation operation, std::size_t count, Level level, const Options& options = {}) {
   check(view);
-  return detail::plan_level<T>(view, {operation, count, options}, level);
+  const detail::Call call{operation, count, options};
+  const Level used = detail::level_used<T>(view, call, level);
+  return detail::with_codec(used, [&](auto codec) {
+    const detail::Planner<decltype(codec), T> planner(view, call);
+    const Schedule schedule = planner.schedule();
+    return Plan{used, schedule, planner.bytes_sent(schedule)};
+  });
 }
 
 QR_END_NAMESPACE

@@ -121,11 +121,11 @@ class Communicator {
 
   /// Ends the waits of this rank and its peers. The group cannot be used again. Any thread may call it.
   void abort() const noexcept {
-    if (connection_) connection_->own().monitor().abort();
+    if (connection_) connection_->own().abort();
   }
 
-  /// What the destructor does; it is not collective, and may be repeated. It synchronizes the device, and gives
-  /// calls in flight two seconds to hear from their peers.
+  /// What the destructor does; it is not collective, and may be repeated. It gives calls in flight two seconds
+  /// to hear from their peers, and returns within about three. No other thread may be using the communicator.
   void close() noexcept { connection_.reset(); }
 
  private:

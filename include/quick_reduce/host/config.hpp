@@ -43,8 +43,8 @@ inline Layout layout_for(int world, const Config& config) {
   require(config.channels >= 0 && config.channels <= most, "config.channels must be 0 to ", most, " for a workspace of ",
           bytes, " bytes, not ", config.channels);
   // With this much for each rank, a slot holds a packet of any built-in codec from each of 256 threads.
-  constexpr u32 kBytesPerRank = 31 << 10;
-  const int roomy = max(static_cast<int>(bytes / (kBytesPerRank * max(world, 4) + sizeof(Header))), 1);
+  constexpr u32 kBytesPerRank = 32 << 10;
+  const int roomy = max(static_cast<int>(bytes / (kBytesPerRank * max(world, 4))), 1);
   return Layout::divide(world, config.channels > 0 ? config.channels : roomy, bytes);
 }
 

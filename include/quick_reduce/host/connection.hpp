@@ -2,31 +2,23 @@
 #pragma once
 
 #include <quick_reduce/host/bootstrap.hpp>
-#include <quick_reduce/host/endpoint.hpp>
+#include <quick_reduce/host/teardown.hpp>
 
 QR_BEGIN_NAMESPACE
 namespace detail {
 
 class Connection {
  public:
-  Connection(int rank, int world, const Config& config) : own_(Endpoint::create(rank, world, config)) {}
+  Connection(int rank, int world, const Config& config) : own_(Endpoint::create(rank, world, config)) {
+    Graveyard::get().sweep();
+  }
 
   Connection(const Connection&) = delete;
   Connection& operator=(const Connection&) = delete;
   Connection(Connection&&) = delete;
   Connection& operator=(Connection&&) = delete;
 
-  /// Kernels must end before their memory goes, and only synchronizing the device covers those of graphs and users.
-  /// That waits for the other ranks on the device too, so their waits are cut short as well.
-  ~Connection() {
-    for (const auto& endpoint : local_) endpoint->monitor().begin_closing();
-    try {
-      const DeviceScope scope(own_->device());
-      arch::synchronize_device();
-      mappings_.clear();
-    } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the runtime is broken or already gone.
-    }
-  }
+  ~Connection() { retire({std::move(own_), std::move(local_), std::move(mappings_)}); }
 
   [[nodiscard]] Endpoint& own() const { return *own_; }
 
@@ -54,6 +46,7 @@ class Connection {
       }
     }
     own_->attach(workspaces);
+    own_->mark(mappings, true);
     local_ = std::move(local);
     mappings_ = std::move(mappings);
   }

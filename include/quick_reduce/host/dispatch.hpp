@@ -2,6 +2,7 @@
 #pragma once
 
 #include <quick_reduce/host/device_scope.hpp>
+#include <quick_reduce/host/kernel_choice.hpp>
 #include <quick_reduce/host/level.hpp>
 #include <quick_reduce/host/monitor.hpp>
 #include <quick_reduce/host/planner.hpp>
@@ -12,51 +13,18 @@ QR_BEGIN_NAMESPACE
 struct Plan {
   Level level;  ///< The codec really used: the one asked for, or FP.
   Schedule schedule;
+  std::size_t bytes_sent;  ///< By each rank, to all its peers together.
 };
 
 namespace detail {
 
-template <auto Function, class T>
-void launch_job(const View& view, const Job<T>& job, const Schedule& schedule, Stream stream) {
-  Kernel<Function, true>::launch(schedule.blocks, schedule.threads, stream, view, job);
-}
-
-template <class Codec, class T, int MaxWorld>
-void launch_low_latency(const View& view, const Job<T>& job, const Schedule& schedule, Stream stream) {
-  if constexpr (MaxWorld > 2 && kIsLossless<Codec>) {
-    if (view.world() <= MaxWorld / 2) return launch_low_latency<Codec, T, MaxWorld / 2>(view, job, schedule, stream);
-  }
-  if (schedule.algorithm == Algorithm::kOneShot) {
-    launch_job<low_latency_kernel<Codec, T, MaxWorld, true>>(view, job, schedule, stream);
-  } else {
-    launch_job<low_latency_kernel<Codec, T, MaxWorld, false>>(view, job, schedule, stream);
-  }
-}
-
-/// The only function that instantiates collective kernels. A program that calls it from many files can
-/// instantiate it in one and declare it `extern template` in the others.
-template <class Codec, class T, class Cast>
-void launch_collective(const View& view, const Job<T>& job, const Schedule& schedule, Stream stream) {
-  if (schedule.algorithm == Algorithm::kPipelined) {
-    launch_job<pipelined_kernel<CodecFor<Codec, T, Cast>, T>>(view, job, schedule, stream);
-  } else {
-    launch_low_latency<LowLatencyCodec<Codec, T, Cast>, T, kMaxRanks>(view, job, schedule, stream);
-  }
-}
-
+/// `level`, or FP where quantizing would save less time than it takes.
 template <class T>
-Format format_of(Level level) {
-  return with_codec(level, [](auto codec) { return Format::of<decltype(codec), T>(); });
-}
-
-template <class T>
-Plan plan_level(const View& view, const Call& call, Level level) {
-  check_call(call);
+Level level_used(const View& view, const Call& call, Level level) {
   const Options& options = call.options;
-  const Format asked = format_of<T>(level);
+  const i64 load = with_codec(level, [&](auto codec) { return Planner<decltype(codec), T>(view, call).load(); });
   const bool pinned = options.pin_codec || options.schedule || options.row_length > 0;
-  if (!pinned && exact_is_as_fast(view, call, Format::of<Fp, T>(), asked)) level = Level::kFp;
-  return {level, plan_schedule(view, call, format_of<T>(level))};
+  return !pinned && Planner<Fp, T>(view, call).load() - load < arch::kTuning.codec_bytes ? Level::kFp : level;
 }
 
 /// One call on its way to the stream.
@@ -77,14 +45,13 @@ class Dispatch {
   template <class Codec, class Cast>
   void with_codec() const {
     require(!call_.options.cast, "options.cast goes with a Level: with a codec, pass CastBf16ToFp16 after it");
-    enqueue<Codec, Cast>(plan_schedule(view_, call_, Format::of<Codec, T>()));
+    enqueue<Codec, Cast>();
   }
 
   void with_level(Level level) const {
-    const Plan plan = plan_level<T>(view_, call_, level);
-    detail::with_codec(plan.level, [&](auto codec) {
+    detail::with_codec(level_used<T>(view_, call_, level), [&](auto codec) {
       using Codec = decltype(codec);
-      call_.options.cast ? enqueue<Codec, CastBf16ToFp16>(plan.schedule) : enqueue<Codec, NoCast>(plan.schedule);
+      call_.options.cast ? enqueue<Codec, CastBf16ToFp16>() : enqueue<Codec, NoCast>();
     });
   }
 
@@ -95,17 +62,13 @@ class Dispatch {
   }
 
   template <class Codec, class Cast>
-  void enqueue(const Schedule& schedule) const {
+  void enqueue() const {
+    const Schedule schedule = Planner<Codec, T>(view_, call_).schedule();
     check_tensors(view_, call_, input_, output_, sizeof(T), turn_.ticket != 0);
     using Effective = std::conditional_t<std::is_same_v<Codec, Fp>, NoCast, CastFor<T, Cast>>;
-    const Partition partition = call_.partition(view_.world(), schedule.algorithm);
-    Route route = schedule.algorithm == Algorithm::kPipelined
-                      ? pipelined_route<CodecFor<Codec, T, Effective>, T>(view_.layout, partition, schedule.blocks, schedule.threads, schedule.tile)
-                      : low_latency_route<LowLatencyCodec<Codec, T, Effective>, T>(view_.layout, partition, schedule.blocks, schedule.threads, schedule.tile);
-    route.description += turn_.tag;
-    const Job<T> job{route, input_, output_, turn_.ticket};
-    view_.log->enqueue(view_, turn_, schedule.blocks, stream_,
-                       [&] { launch_collective<Codec, T, Effective>(view_, job, schedule, stream_); });
+    view_.log->enqueue(view_, turn_, schedule.blocks, stream_, [&](const View& view) {
+      launch_collective<Codec, T, Effective>(Launch<T>{view, call_.partition(view.world(), schedule.algorithm), schedule, input_, output_, stream_});
+    });
   }
 
   const View& view_;

@@ -67,6 +67,32 @@ class Endpoint {
     check(view_);
   }
 
+  /// Tells the owners of `mappings` whether this rank has them mapped.
+  void mark(const std::vector<arch::Allocation>& mappings, bool mapped) const {
+    for (const auto& mapping : mappings) {
+      arch::fill(&static_cast<Header*>(mapping.get())->importers[stamp_.rank], mapped ? 1 : 0, 1, stream_.get());
+    }
+    arch::synchronize(stream_.get());
+  }
+
+  [[nodiscard]] bool is_imported() const {
+    u64 importers = 0;
+    arch::copy(&importers, &static_cast<Header*>(workspace())->importers, sizeof(importers), stream_.get());
+    arch::synchronize(stream_.get());
+    return importers != 0;
+  }
+
+  /// Kernels pass an abort on to the peers, but only if one is waiting.
+  void abort() const noexcept {
+    monitor_.abort();
+    if (!started_ || __atomic_load_n(&view_.control->fault, __ATOMIC_RELAXED) != 0) return;
+    try {
+      const DeviceScope scope(device_);
+      Kernel<report_kernel<>>::launch(1, 1, stream_.get(), view_, Fault(ErrorCode::kAborted, stamp_.rank, stamp_.rank));
+    } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the peers will time out instead.
+    }
+  }
+
  private:
   struct Directory {
     std::mutex mutex;

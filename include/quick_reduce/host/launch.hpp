@@ -23,10 +23,25 @@ int max_blocks(const View& view, void (*kernel)(Parameters...), Dim3 block, std:
   return detail::safe_blocks(view, resident);
 }
 
-/// `kernel<<<grid, block, 0, stream>>>(arguments...)` on the current device, spelled so that it also runs on the host.
+/// Makes a kernel of one's own the rank's next call. `start(view)` must launch it on `stream`, with `blocks` blocks
+/// that each make a Channel from that copy of the view. Like a ready kernel, it is then refused after a failure,
+/// ordered after the previous call on whatever stream, and never summed with another call of a peer.
+template <class Start>
+void enqueue(const View& view, int blocks, Stream stream, Start start) {
+  check(view);
+  const DeviceScope scope(view.device);
+  const detail::Turn turn = view.log->take_turn(stream);
+  detail::require(blocks >= 1 && blocks <= view.layout.channels, "grid must have 1 to ", view.layout.channels,
+                  " blocks (see max_blocks), not ", blocks);
+  view.log->enqueue(view, turn, blocks, stream, start);
+}
+
+/// enqueue() of `kernel<<<grid, block, 0, stream>>>(view, arguments...)`, spelled so that it also runs on the host.
 template <class... Parameters, class... Arguments>
-void launch(void (*kernel)(Parameters...), Dim3 grid, Dim3 block, Stream stream, const Arguments&... arguments) {
-  arch::launch(kernel, grid, block, stream, false, arguments...);
+void launch(void (*kernel)(View, Parameters...), Dim3 grid, Dim3 block, Stream stream, const View& view,
+            const Arguments&... arguments) {
+  enqueue(view, static_cast<int>(grid.x * grid.y * grid.z), stream,
+          [&](const View& call) { arch::launch(kernel, grid, block, stream, false, call, arguments...); });
 }
 
 QR_END_NAMESPACE

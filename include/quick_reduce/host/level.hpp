@@ -40,6 +40,15 @@ inline const char* to_string(Level level) {
   return detail::with_codec(level, [](auto codec) -> const char* { return decltype(codec)::kName; });
 }
 
+/// With scales.
+template <class T>
+double bits_per_value(Level level) {
+  return detail::with_codec(level, [](auto codec) {
+    using Codec = CodecFor<decltype(codec), T>;
+    return 8.0 * Codec::kBytes / Codec::kValues;
+  });
+}
+
 /// Takes a level's name in any case, with blanks around it or not.
 inline Level parse_level(std::string_view text) {
   std::istringstream words{std::string(text)};

@@ -48,6 +48,7 @@ class LocalGroup {
   /// The same on all ranks of the group, in whatever process.
   [[nodiscard]] u64 id() const { return id_; }
   [[nodiscard]] int compute_units() const { return compute_units_; }
+  [[nodiscard]] int device_ranks() const { return sharers_; }
   [[nodiscard]] int device_shares() const { return device_shares_; }
 
   /// The ranks, `rank` among them, that use its device from its process.

@@ -1,75 +1,130 @@
 // Picks the algorithm, codec and launch shape of a call from what is the same on every rank.
+//
+// Every choice trades a fixed delay against bytes, and takes the side that is cheaper at the bottleneck.
 #pragma once
 
 #include <quick_reduce/arch/tuning.hpp>
 #include <quick_reduce/block/low_latency.hpp>
 #include <quick_reduce/block/pipelined.hpp>
 #include <quick_reduce/host/call.hpp>
+#include <quick_reduce/host/kernel_choice.hpp>
+
+#include <algorithm>
 
 QR_BEGIN_NAMESPACE
 namespace detail {
-
-/// What the planner needs to know of a codec.
-struct Format {
-  struct Packet {
-    int values;
-    int bytes;
-  };
-
-  Packet low_latency;
-  Packet pipelined;
-
-  template <class Codec, class T>
-  static constexpr Format of() {
-    using Small = LowLatencyCodec<Codec, T>;
-    using Large = CodecFor<Codec, T>;
-    return {{Small::kValues, Small::kBytes}, {Large::kValues, Large::kBytes}};
-  }
-};
 
 /// The largest grid that stays within this rank's share of the device, at `resident` blocks a compute unit.
 inline int safe_blocks(const View& view, int resident) {
   return std::clamp(view.compute_units * resident / view.device_shares, 1, view.layout.channels);
 }
 
-inline int most_blocks(const View& view, int threads) {
-  const int waves = ceil_div(max(threads, 1), arch::kTuning.wave_size);
-  return safe_blocks(view, max(arch::kTuning.resident_threads / (waves * arch::kTuning.wave_size), 1));
-}
+/// `Codec` is as the user names it.
+template <class Codec, class T>
+class Planner {
+ public:
+  Planner(const View& view, const Call& call) : view_(view), call_(call), world_(view.world()) { check_call(call); }
 
-inline Schedule shape(const View& view, const Call& call, const Format& format, Algorithm algorithm) {
-  const Partition partition = call.partition(view.world(), algorithm);
-  const int threads = arch::kTuning.max_threads;
-  int budget = most_blocks(view, threads);
-  if (call.options.max_blocks > 0) budget = min(budget, call.options.max_blocks);
-  if (algorithm == Algorithm::kPipelined) {
-    const i64 packets = max<i64>(partition.packets(format.pipelined.values), 1);
-    const int capacity = view.layout.slot_bytes / format.pipelined.bytes / 64 * 64;
-    const i64 steps = ceil_div<i64>(packets, i64{budget} * (threads > 1 ? min(capacity, threads) : capacity));
-    const int tile = min(static_cast<int>(round_up<i64>(ceil_div(packets, steps * budget), 32)), capacity);
-    return {algorithm, static_cast<int>(min<i64>(budget, ceil_div<i64>(packets, tile))), threads, tile};
+  [[nodiscard]] Schedule schedule() const {
+    if (const auto& pinned = call_.options.schedule) {
+      check_schedule(*pinned, call_, world_, budget(pinned->threads));
+      return *pinned;
+    }
+    if (load() < arch::kTuning.flags_bytes) {
+      if (const auto schedule = low_latency(prefers_one_shot() ? Algorithm::kOneShot : Algorithm::kTwoShot)) {
+        return *schedule;
+      }
+    }
+    return pipelined();
   }
-  const i64 packets = max<i64>(partition.packets(format.low_latency.values), 1);
-  return {algorithm, static_cast<int>(min<i64>(budget, ceil_div<i64>(packets, threads / partition.shards()))), threads, 0};
-}
 
-inline Schedule plan_schedule(const View& view, const Call& call, const Format& format) {
-  check_call(call);
-  if (const auto& pinned = call.options.schedule) {
-    check_schedule(*pinned, call, view.world(), view.layout.channels);
-    return *pinned;
+  /// The bytes that cross the bottleneck in two-shot.
+  [[nodiscard]] i64 load() const {
+    const i64 shard = static_cast<i64>(call_.count) * Wire::kBytes / Wire::kValues;
+    const i64 per_peer = call_.operation == Operation::kAllReduce ? 2 * shard / world_ : shard;
+    return per_peer * (arch::kTuning.link_per_peer ? min(world_ - 1, 1) : world_ - 1) * view_.device_ranks;
   }
-  const i64 bytes = static_cast<i64>(call.count) * format.pipelined.bytes / format.pipelined.values;
-  const bool one = call.operation == Operation::kAllReduce && call.options.row_length == 0 &&
-                   bytes * (view.world() - 1) < arch::kTuning.one_shot_bytes;
-  return shape(view, call, format,
-               one ? Algorithm::kOneShot
-                   : (bytes < arch::kTuning.low_latency_bytes ? Algorithm::kTwoShot : Algorithm::kPipelined));
-}
 
-inline bool exact_is_as_fast(const View&, const Call& call, const Format& exact, const Format&) {
-  return static_cast<i64>(call.count) * exact.pipelined.bytes / exact.pipelined.values < arch::kTuning.exact_bytes;
-}
+  /// By each rank, with tags but without signals.
+  [[nodiscard]] std::size_t bytes_sent(const Schedule& schedule) const {
+    const Partition partition = call_.partition(world_, schedule.algorithm);
+    const int trips = call_.operation == Operation::kAllReduce && schedule.algorithm != Algorithm::kOneShot ? 2 : 1;
+    i64 bytes = partition.packets(Wire::kValues) * Wire::kBytes;
+    if (schedule.algorithm != Algorithm::kPipelined) {
+      bytes = is_small<Codec, T>(view_.layout, partition, schedule) ? tagged_bytes<Small>(partition) : tagged_bytes<Wire>(partition);
+    }
+    return bytes * trips * (world_ - 1);
+  }
+
+ private:
+  using Wire = CodecFor<Codec, T>;
+  using Small = SmallCodec<Codec, T>;
+
+  template <class Sent>
+  static i64 tagged_bytes(const Partition& partition) {
+    return partition.packets(Sent::kValues) * sizeof(typename WordMailOf<Sent>::Wire);
+  }
+
+  [[nodiscard]] int budget(int threads) const {
+    const int padded = round_up(std::clamp(threads, 1, Schedule::kMaxThreads), arch::kWaveSize);
+    // On the CPU, threads that do not fit take turns.
+    const int blocks = arch::kWaveSize == 1 && call_.options.schedule
+                           ? view_.layout.channels
+                           : safe_blocks(view_, max(arch::kTuning.resident_threads / padded, 1));
+    return call_.options.max_blocks > 0 ? min(blocks, call_.options.max_blocks) : blocks;
+  }
+
+  /// One-shot sends world / 2 times the bytes to save a trip, and a second quantization if there is one.
+  [[nodiscard]] bool prefers_one_shot() const {
+    if (call_.operation != Operation::kAllReduce || call_.options.row_length > 0) return false;
+    return load() * (world_ - 2) / 2 <= arch::kTuning.trip_bytes + (kIsLossless<Wire> ? 0 : arch::kTuning.codec_bytes);
+  }
+
+  /// As few packets for each thread as the budget allows. Beyond two exchanges, the pipeline's overlap wins.
+  [[nodiscard]] std::optional<Schedule> low_latency(Algorithm algorithm) const {
+    const Partition partition = call_.partition(world_, algorithm);
+    const bool one_shot = algorithm == Algorithm::kOneShot && world_ > 1;
+    // Between more than two ranks, one-shot's stores go faster from more compute units.
+    const int most_threads = arch::kTuning.max_threads / (one_shot && world_ > 2 ? 2 : 1);
+    const auto spread = [&](int values, int capacity, int depth, int exchanges) -> std::optional<Schedule> {
+      const int teams = ceil_div(partition.shards(), depth);
+      const int lanes = max(min(most_threads / teams, capacity) / 8 * 8, 1);
+      const int threads = max(lanes * teams, world_);
+      const i64 blocks = max<i64>(ceil_div<i64>(partition.packets(values), i64{lanes} * exchanges), 1);
+      if (blocks > budget(threads)) return std::nullopt;
+      return Schedule{algorithm, static_cast<int>(blocks), threads, lanes};
+    };
+    const int capacity = exchange_capacity<Wire>(view_.layout, one_shot);
+    if (auto schedule = spread(Small::kValues, exchange_capacity<Small>(view_.layout, one_shot), 1, 1)) return schedule;
+    for (const int exchanges : {1, 2}) {
+      for (const int depth : {1, 2}) {
+        if (auto schedule = spread(Wire::kValues, capacity, depth, exchanges)) return schedule;
+      }
+    }
+    return std::nullopt;
+  }
+
+  /// All the blocks that the budget allows, in steps of equal size.
+  [[nodiscard]] Schedule pipelined() const {
+    constexpr int kRow = 64;
+    const int threads = arch::kTuning.max_threads;
+    const int blocks = budget(threads);
+    const i64 packets = max<i64>(call_.partition(world_, Algorithm::kPipelined).packets(Wire::kValues), 1);
+    const int capacity = PayloadMailOf<Wire>::capacity(view_.layout);
+    // Threads get whole packets, or share them in two teams. A message of one packet a thread takes one step.
+    const auto wanted = static_cast<int>(min<i64>(arch::kTuning.step_bytes / (world_ * Wire::kBytes), capacity));
+    const int even = wanted >= threads * 3 / 4 ? max(wanted / threads, 1) * threads : threads / 2;
+    const int largest = min(packets <= i64{blocks} * threads ? max(even, threads) : even, capacity);
+    const i64 steps = ceil_div<i64>(packets, i64{blocks} * largest);
+    const i64 share = ceil_div(packets, steps * blocks);
+    const auto tile = static_cast<int>(min<i64>(round_up<i64>(share, share > threads ? max(threads, kRow) : kRow), largest));
+    return {Algorithm::kPipelined, static_cast<int>(ceil_div(packets, steps * tile)), threads, tile};
+  }
+
+  const View& view_;
+  const Call& call_;
+  int world_;
+};
 
 }  // namespace detail
 QR_END_NAMESPACE

@@ -1,7 +1,6 @@
 // Catches a mapping that opens but does not work.
 #pragma once
 
-#include <quick_reduce/arch/tuning.hpp>
 #include <quick_reduce/device/self_test_kernel.hpp>
 #include <quick_reduce/host/device_scope.hpp>
 #include <quick_reduce/host/monitor.hpp>
@@ -12,9 +11,8 @@ QR_BEGIN_NAMESPACE
 inline void self_test(const View& view, Stream stream) {
   check(view);
   const DeviceScope scope(view.device);
-  const detail::Turn turn = view.log->take_turn(stream);
-  view.log->enqueue(view, turn, 1, stream, [&] {
-    detail::Kernel<detail::self_test_kernel<>>::launch(1, arch::kTuning.wave_size, stream, view, turn);
+  view.log->enqueue(view, view.log->take_turn(stream), 1, stream, [&](const View& call) {
+    detail::Kernel<detail::self_test_kernel<>>::launch(1, arch::kWaveSize, stream, call);
   });
 }
 

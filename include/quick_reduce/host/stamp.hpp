@@ -36,6 +36,7 @@ struct Stamp {
   u64 name;
   u64 workspace_bytes;
   u64 id;  ///< Of this workspace, at random.
+  u64 group;  ///< Of all the workspaces that its owner has made a view of; 0 before that.
   u64 process;
   u64 device;
   int compute_units;
@@ -49,7 +50,7 @@ struct Stamp {
     const int channels = layout_for(world, config).channels;
     const arch::DeviceInfo info = arch::device_info(arch::current_device());
     return {kMagic,      kVersion,     hash_text(arch::kBackendName), hash_text(config.name), config.workspace_bytes,
-            random_id(), process_id(), info.identity,                 info.compute_units,     channels,
+            random_id(), 0, process_id(), info.identity,                 info.compute_units,     channels,
             rank,        world};
   }
 

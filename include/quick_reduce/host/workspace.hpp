@@ -82,6 +82,10 @@ inline View make_view(int rank, const std::vector<void*>& workspaces, Monitor& m
                   " initialized its workspace");
 
   auto group = detail::LocalGroup::join(stamps);
+  for (const detail::Stamp& stamp : stamps) {
+    if (stamp.group == 0 || stamp.group == group->id()) continue;
+    throw Error(ErrorCode::kSetup, detail::concat("the workspace of rank ", stamp.rank, " is in use by another group"), stamp.rank);
+  }
   detail::require(group->streams_needed(rank) <= arch::concurrent_streams(), group->streams_needed(rank),
                   " ranks share a GPU that runs only ", arch::concurrent_streams(), " streams at once: raise ",
                   arch::kQueueVariable, " before the program starts");
@@ -97,7 +101,11 @@ inline View make_view(int rank, const std::vector<void*>& workspaces, Monitor& m
   view.close_ticks = detail::ticks(std::chrono::seconds(2), view.device);
   view.compute_units = group->compute_units();
   view.device_shares = group->device_shares();
+  view.device_ranks = group->device_ranks();
+  const u64 id = group->id();
   monitor.attach(view, std::move(group));
+  arch::copy(view.own + offsetof(detail::Stamp, group), &id, sizeof(id), stream);
+  arch::synchronize(stream);
   return view;
 }
 

@@ -1,7 +1,6 @@
 // A block's connection to the block of the same index on every other rank.
 #pragma once
 
-#include <quick_reduce/core/hash.hpp>
 #include <quick_reduce/peer/wait.hpp>
 
 QR_BEGIN_NAMESPACE
@@ -44,9 +43,9 @@ struct ChannelStorage {
 /// is reported to the host and the peers when the channel goes out of scope.
 class Channel {
  public:
-  /// `view` must outlive the channel: pass the kernel's argument. Ranks whose `tag`s differ get a mismatch error.
-  QR_DEVICE Channel(const View& view, ChannelStorage& storage, u64 tag = 0)
-      : view_(view), storage_(storage), tag_(detail::hash(tag)) {}
+  /// `view` must outlive the channel: pass the kernel's argument.
+  QR_DEVICE Channel(const View& view, ChannelStorage& storage, Place place = this_place())
+      : view_(view), storage_(storage), place_(place) {}
 
   Channel(const Channel&) = delete;
   Channel& operator=(const Channel&) = delete;
@@ -54,12 +53,20 @@ class Channel {
   Channel& operator=(Channel&&) = delete;
 
   QR_DEVICE ~Channel() {
-    if (thread_index() != 0) return;
+    if (place_.thread != 0) return;
+    if (!opened_) {  // A block that made no call still has to leave its ticket.
+      prepare();
+      storage_.counters = claimed_;
+      counters_ = detail::Counters::unpack(claimed_);
+      fault_ = opening_fault();
+    }
     if (QR_RARELY(fault_)) detail::report(view_, fault_);
-    if (opened_ && storage_.counters != detail::Counters::kTaken) arch::unclaim(&own_signals().counters, counters_.pack());
+    if (view_.turn.ticket != 0) counters_.ticket = view_.turn.ticket;
+    if (storage_.counters != detail::Counters::kTaken) arch::unclaim(&own_signals().counters, counters_.pack());
   }
 
   [[nodiscard]] QR_DEVICE const View& view() const { return view_; }
+  [[nodiscard]] QR_DEVICE const Place& place() const { return place_; }
   [[nodiscard]] QR_DEVICE int rank() const { return view_.rank; }
   [[nodiscard]] QR_DEVICE int world() const { return view_.world(); }
   /// Between collectives, the same on every thread of the block.
@@ -79,11 +86,21 @@ class Channel {
     if (ok()) fault_ = Fault(code, rank(), rank());
   }
 
+  /// Comes before a call touches memory. The first time, it asks for the channel and the group's state, whose trip
+  /// to memory then overlaps the caller's first loads.
+  QR_DEVICE void prepare() {
+    if (opened_) return;
+    arch::await_earlier_kernel();
+    if (place_.thread != 0) return;
+    if (fits()) claimed_ = arch::claim(&own_signals().counters, detail::Counters::kTaken);
+    earlier_fault_ = detail::group_fault(view_);
+  }
+
   /// Starts a call by telling every rank the hash of what this one is about to do. All protocols post at the same
   /// address, so ranks notice a disagreement whatever they disagree on.
   QR_DEVICE void begin(u64 description) {
     if (!opened_) open();
-    signature_ = ((description + tag_) & ~u64{0xff}) | (++counters_.calls & 0xffU);
+    signature_ = ((description + view_.turn.tag) & ~u64{0xff}) | (++counters_.calls & 0xffU);
     for_own_ranks([&](int peer) { arch::store_relaxed(signature_slot(signals(peer), rank()), signature_); });
   }
 
@@ -91,20 +108,20 @@ class Channel {
   template <class Ready, class Missing>
   QR_DEVICE void wait(Ready ready, Missing missing) {
     if (QR_RARELY(fault_)) return;
-    const u64* own_slot = signature_slot(own_signals(), thread_index() % kMaxRanks);
+    const u64* own_slot = signature_slot(own_signals(), place_.thread & (kMaxRanks - 1));
     const auto poll = [&] {
       // Looking here saves agree() a trip to memory.
-      if (thread_index() < world()) heard_ = arch::load_relaxed(own_slot);
+      if (place_.thread < world()) heard_ = arch::load_relaxed(own_slot);
       return ready();
     };
-    fault_ = detail::wait_until(view_, view_.timeout_ticks, poll, [&] { return inspect(missing()); });
+    fault_ = detail::wait_until(poll, missing, [&] { return detail::Watch::of(view_, signature_slot(own_signals(), 0), signature_); });
   }
 
   /// Waits until every rank has begun the same call. Nothing received may be trusted before that. Since each block
   /// hears from every peer in every call, no rank gets more than one call ahead, and two buffers suffice.
   QR_DEVICE bool agree() {
     for_own_ranks([&](int peer) {
-      if (!QR_RARELY(peer != thread_index() || heard_ != signature_)) return;
+      if (!QR_RARELY(peer != place_.thread || heard_ != signature_)) return;
       wait([&] { return arch::load_relaxed(signature_slot(own_signals(), peer)) == signature_; }, [&] { return peer; });
     });
     return vote();
@@ -128,40 +145,48 @@ class Channel {
   }
 
  private:
+  [[nodiscard]] QR_DEVICE bool fits() const {
+    return place_.blocks <= view_.layout.channels && (!detail::kThreadPerRank || place_.threads >= world());
+  }
+
   /// Shares out the ranks among the block's first threads. A thread with a fault does nothing.
   template <class Visit>
   QR_DEVICE void for_own_ranks(Visit visit) {
-    for (int peer = thread_index(); peer < world() && ok(); peer += block_size()) {
+    for (int peer = place_.thread; peer < world() && ok(); peer += place_.threads) {
       visit(peer);
       if (detail::kThreadPerRank) break;
     }
   }
 
   [[nodiscard]] QR_DEVICE detail::Signals& signals(int owner) const {
-    return *view_.at<detail::Signals>(owner, view_.layout.signals(block_index()));
+    return *view_.at<detail::Signals>(owner, view_.layout.signals(place_.block));
   }
 
   [[nodiscard]] QR_DEVICE detail::Signals& own_signals() const {
-    return *view_.own_at<detail::Signals>(view_.layout.signals(block_index()));
+    return *view_.own_at<detail::Signals>(view_.layout.signals(place_.block));
   }
 
   [[nodiscard]] QR_DEVICE u64* signature_slot(detail::Signals& signals, int sender) const {
     return &signals.signatures[static_cast<int>(counters_.calls % 2)][sender];
   }
 
-  /// Takes the channel. Put off until the first call, so that it overlaps the caller's first loads.
+  [[nodiscard]] QR_DEVICE Fault opening_fault() const {
+    if (earlier_fault_) return earlier_fault_;
+    if (claimed_ != detail::Counters::kTaken) return fault_;
+    return {fits() ? ErrorCode::kOverlap : ErrorCode::kCapacity, rank(), rank()};
+  }
+
+  /// Hands the block what prepare() asked for.
   QR_DEVICE void open() {
     using detail::Counters;
-    if (thread_index() == 0) {
-      const bool fits = grid_size() <= view_.layout.channels && (!detail::kThreadPerRank || block_size() >= world());
-      const u64 counters = fits ? arch::claim(&own_signals().counters, Counters::kTaken) : Counters::kTaken;
-      const Fault earlier = detail::group_fault(view_);
-      if (earlier) fault_ = earlier;
-      if (counters == Counters::kTaken) fail(fits ? ErrorCode::kOverlap : ErrorCode::kCapacity);
-      storage_ = {counters, {fault_.word(), fault_.word()}};
+    if (place_.thread == 0) {
+      const u32 fault = opening_fault().word();
+      storage_ = {claimed_, {fault, fault}};
     }
     sync_block();
     opened_ = true;
+    claimed_ = 0;  // Frees their registers.
+    earlier_fault_ = {};
     counters_ = Counters::unpack(storage_.counters);
     fault_ = Fault(storage_.faults[0]);
   }
@@ -177,25 +202,13 @@ class Channel {
     return ok();
   }
 
-  /// A rank that has not even begun the call is more to blame than one that is waiting for it too.
-  QR_DEVICE Fault inspect(int blamed) const {
-    QR_NO_UNROLL
-    for (int peer = world() - 1; peer >= 0; --peer) {
-      const u64 theirs = arch::load_relaxed(signature_slot(own_signals(), peer));
-      if (static_cast<u8>(theirs) != static_cast<u8>(signature_)) {
-        blamed = peer;
-      } else if (theirs != signature_) {
-        return {ErrorCode::kMismatch, peer, rank()};
-      }
-    }
-    return {ErrorCode::kTimeout, blamed, rank()};
-  }
-
   const View& view_;
   ChannelStorage& storage_;
-  u64 tag_;
+  Place place_;
   u64 signature_ = 0;  ///< 56 bits of hash, and the number of the call.
-  u64 heard_ = 0;      ///< The last signature seen from rank thread_index().
+  u64 heard_ = 0;      ///< The last signature seen from rank place_.thread.
+  u64 claimed_ = detail::Counters::kTaken;
+  Fault earlier_fault_;
   detail::Counters counters_{};
   Fault fault_;
   u32 ballot_ = 0;

@@ -40,7 +40,7 @@ class Fault {
       case ErrorCode::kCapacity:
         return concat("a kernel of rank ", culprit(),
                       " has more blocks than the workspace has channels (see max_blocks), "
-                      "or fewer threads than there are ranks");
+                      "fewer threads than there are ranks, or a Partition for another number of ranks");
       default:
         return concat("rank ", culprit(), " got a wrong sum in the self-test: its peers' memory is not coherent");
     }

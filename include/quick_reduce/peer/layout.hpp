@@ -16,6 +16,7 @@ inline constexpr u32 kLineBytes = 128;
 
 struct Header {
   alignas(kLineBytes) Array<std::byte, kLineBytes> stamp;  ///< Who owns the workspace. Only hosts read it.
+  alignas(kLineBytes) Array<u8, kMaxRanks> importers;  ///< Set by each rank while it has the workspace mapped.
   alignas(kLineBytes) u32 fault;                           ///< The group's first failure. Any rank writes it.
 };
 

@@ -19,7 +19,7 @@ class PayloadMail {
   }
 
   QR_DEVICE PayloadMail(Channel& channel, u32 lane)
-      : view_(channel.view()), buffer_(channel.counters().steps % 2), lane_(lane) {}
+      : view_(channel.view()), block_(channel.place().block), buffer_(channel.counters().steps % 2), lane_(lane) {}
 
   /// `peer` must be the same throughout a wave.
   QR_DEVICE void send(int peer, const Packet& packet) const {
@@ -47,7 +47,7 @@ class PayloadMail {
 
   template <class Visit>
   QR_DEVICE void for_each_piece(u32 buffer, int sender, Visit visit) const {
-    const u32 row = view_.layout.slot(block_index(), buffer, sender) + lane_ / kRowLanes * kRowLanes * Bytes;
+    const u32 row = view_.layout.slot(block_, buffer, sender) + lane_ / kRowLanes * kRowLanes * Bytes;
     const auto cut = [&](auto piece, int byte) {
       visit(piece, byte / 4, row + lane_ % kRowLanes * u32{sizeof(piece)} + byte * kRowLanes);
     };
@@ -59,6 +59,7 @@ class PayloadMail {
   }
 
   const View& view_;
+  int block_;
   u32 buffer_;
   u32 lane_;
 };

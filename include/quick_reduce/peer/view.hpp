@@ -14,6 +14,12 @@ struct Control {
   u32 request;  ///< Written by the host, and read by kernels that have been waiting for a while.
 };
 
+/// A kernel's place in its rank's sequence of calls.
+struct Turn {
+  u64 tag;     ///< A hash that is equal on all ranks for the same call.
+  u32 ticket;  ///< By which a later call on another stream sees that this one has ended. 0 in a graph.
+};
+
 class CallLog;
 
 }  // namespace detail
@@ -28,10 +34,12 @@ struct View {
   u64 close_ticks;  ///< The timeout once the rank is being closed.
   Layout layout;
   int rank;
+  detail::Turn turn;
 
   // For the host's use.
   int device;
   int compute_units;  ///< Of the group's smallest device.
+  int device_ranks;   ///< The most ranks on one device.
   int device_shares;  ///< A kernel may fill one such share of the device.
   detail::CallLog* log;
 

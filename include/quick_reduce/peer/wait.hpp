@@ -12,41 +12,77 @@ QR_DEVICE Fault group_fault(const View& view) {
   return Fault(arch::load_relaxed(&view.own_at<Header>(0)->fault));
 }
 
-/// Tells this rank's host and, unless the group has failed already, every rank's kernels.
+/// Tells this rank's host and, unless it came from a peer, every rank's kernels. The group's first fault wins.
 QR_DEVICE void report(const View& view, Fault fault) {
-  const Fault earlier = group_fault(view);
-  arch::store_relaxed(&view.control->fault, (earlier ? earlier : fault).word());
-  if (earlier) return;
+  if (const Fault earlier = group_fault(view)) fault = earlier;
+  arch::store_relaxed(&view.control->fault, fault.word());
   QR_NO_UNROLL
-  for (int rank = 0; rank < view.world(); ++rank) {
+  for (int rank = 0; rank < view.world() && fault.reporter() == view.rank; ++rank) {
     arch::store_relaxed(&view.at<Header>(rank, 0)->fault, fault.word());
   }
 }
 
-/// Polls `ready()` until it holds or there is a reason to give up. Now and then it asks `inspect()` for such a reason.
-/// Where there is none, that returns a timeout that names the rank to blame, in case time runs out.
-template <class Ready, class Inspect>
-QR_DEVICE Fault wait_until(const View& view, u64 timeout_ticks, Ready ready, Inspect inspect) {
-  constexpr u32 kSpinsPerInspection = 128;
-  constexpr u32 kSpinsPerHostPoll = 2048;  // About a millisecond: these reads cross PCIe.
-  u64 since = 0;
-  for (u32 spins = 1;; ++spins) {
-    if (ready()) return {};
-    arch::relax(spins);
-    if (!QR_RARELY(spins % kSpinsPerInspection == 0)) continue;
-    if (const Fault fault = group_fault(view)) return fault;
-    const Fault suspicion = inspect();
-    if (suspicion.code() != ErrorCode::kTimeout) return suspicion;
-    if (spins % kSpinsPerHostPoll != 0) continue;
+/// All that can end a wait other than success.
+struct Watch {
+  static constexpr u32 kSpinsPerLook = 128;
+  static constexpr u32 kSpinsPerHostPoll = 2048;  // About a millisecond: these reads cross PCIe.
 
-    const u64 now = arch::clock();
-    if (since == 0) since = now;
-    const u32 request = arch::load_relaxed(&view.control->request);
-    if (request == Control::kAbort || (request == Control::kClose && now - since > view.close_ticks)) {
-      return {ErrorCode::kAborted, view.rank, view.rank};
-    }
-    if (now - since > timeout_ticks) return suspicion;
+  u32* group_fault;
+  const Control* control;
+  const u64* signatures;  ///< What the first `ranks` ranks have posted.
+  u64 signature;          ///< What they should post. Its low byte numbers the call.
+  u64 timeout_ticks;
+  u64 close_ticks;
+  int rank;
+  int ranks;
+
+  static QR_DEVICE Watch of(const View& view, const u64* signatures, u64 signature) {
+    return {&view.own_at<Header>(0)->fault, view.control, signatures, signature, view.timeout_ticks, view.close_ticks,
+            view.rank, view.world()};
   }
+};
+
+struct Verdict {
+  Fault fault;
+  u64 since;  ///< When the clock was first read.
+};
+
+QR_COLD Verdict judge(Watch watch, int missing, u32 spins, u64 since) {
+  if (const Fault fault{arch::load_relaxed(watch.group_fault)}) return {fault, since};
+  QR_NO_UNROLL
+  for (int rank = watch.ranks - 1; rank >= 0; --rank) {
+    const u64 theirs = arch::load_relaxed(watch.signatures + rank);
+    if (static_cast<u8>(theirs) != static_cast<u8>(watch.signature)) {
+      missing = rank;  // One that has not even begun is more to blame than one that is waiting for it too.
+    } else if (theirs != watch.signature) {
+      return {{ErrorCode::kMismatch, rank, watch.rank}, since};
+    }
+  }
+  if (spins % Watch::kSpinsPerHostPoll != 0) return {{}, since};
+
+  const u64 now = arch::clock();
+  if (since == 0) since = now;
+  const u32 request = arch::load_relaxed(&watch.control->request);
+  if (request == Control::kAbort || (request == Control::kClose && now - since > watch.close_ticks)) {
+    return {{ErrorCode::kAborted, watch.rank, watch.rank}, since};
+  }
+  return {now - since > watch.timeout_ticks ? Fault(ErrorCode::kTimeout, missing, watch.rank) : Fault(), since};
+}
+
+/// Polls `ready()` until it holds or `watch()` gives a reason to give up. `missing()` names a rank still awaited.
+template <class Ready, class Missing, class MakeWatch>
+QR_DEVICE Fault wait_until(Ready ready, Missing missing, MakeWatch watch) {
+  Verdict verdict{};
+  for (u32 spins = 1; !ready(); ++spins) {
+    arch::relax(spins);
+    if (QR_RARELY(spins % Watch::kSpinsPerLook == 0)) {
+      verdict = judge(watch(), missing(), spins, verdict.since);
+      if (!verdict.fault) continue;
+      arch::store_relaxed(watch().group_fault, verdict.fault.word());  // Ends this rank's other waits too.
+      break;
+    }
+  }
+  return verdict.fault;
 }
 
 }  // namespace detail

@@ -59,7 +59,7 @@ struct Tagged {
   }
 };
 
-/// One lane's packets in one exchange. Make it on every thread, between Channel::begin() and agree().
+/// One lane's packets in one exchange. Make it on every thread, after Channel::begin(), and finish() it.
 ///
 /// Sixteen lanes share a row of lines: one for each word of each sender in each phase. So a wave writes whole lines,
 /// and a thread's words lie at constant distances.
@@ -75,10 +75,9 @@ class WordMail {
   }
 
   QR_DEVICE WordMail(Channel& channel, int phases, u32 lane) : channel_(channel) {
-    if (QR_RARELY(channel.counters().epoch == kEpochs)) clear();
     const u32 epoch = channel.counters().epoch++;
     tag_ = (epoch / 2 + 1) << 24U;
-    offset_ = channel.view().layout.words(block_index(), epoch % 2) +
+    offset_ = channel.view().layout.words(channel_.place().block, epoch % 2) +
               lane / kRowLanes * phases * channel.world() * kBoxBytes + lane % kRowLanes * u32{sizeof(u64)};
   }
 
@@ -126,6 +125,12 @@ class WordMail {
     return wires;
   }
 
+  /// Channel::agree(), and getting ready for the next exchange.
+  QR_DEVICE bool finish() {
+    if (channel_.agree() && QR_RARELY(channel_.counters().epoch == kEpochs)) clear();
+    return channel_.ok();
+  }
+
  private:
   static constexpr int kRowLanes = kLineBytes / sizeof(u64);
   static constexpr u32 kBoxBytes = Wire::kWords * kLineBytes;
@@ -135,10 +140,10 @@ class WordMail {
   /// Before a tag is used again, no word may still carry it, however long that word has been idle.
   QR_DEVICE void clear() {
     const View& view = channel_.view();
-    const u32 end = view.layout.words(block_index(), 2);
+    const u32 end = view.layout.words(channel_.place().block, 2);
     QR_NO_UNROLL
-    for (u32 at = view.layout.words(block_index(), 0) + thread_index() * sizeof(u64); at < end && channel_.ok();
-         at += block_size() * sizeof(u64)) {
+    for (u32 at = view.layout.words(channel_.place().block, 0) + channel_.place().thread * sizeof(u64); at < end;
+         at += channel_.place().threads * sizeof(u64)) {
       arch::store_relaxed(view.own_at<u64>(at), u64{0});
     }
     channel_.handshake();

@@ -3,13 +3,6 @@
 
 #include <quick_reduce/arch/gpu/grid.hpp>
 
-#ifndef QR_X_WS
-#define QR_X_WS 0
-#endif
-#ifndef QR_X_CS
-#define QR_X_CS 1
-#endif
-
 QR_BEGIN_NAMESPACE
 namespace arch {
 
@@ -81,23 +74,13 @@ struct Native<Vector> {
 template <class Piece>
 QR_DEVICE void store_payload(std::byte* workspace, u32 offset, Piece piece) {
   using Type = typename Native<Piece>::Type;
-#if QR_X_WS >= 2
-  if constexpr (sizeof(Piece) == 16) {
-    asm volatile("{ .reg .b64 p; createpolicy.fractional.L2::evict_last.b64 p, 1.0; st.global.L1::no_allocate.L2::cache_hint.v4.u32 [%0], {%1,%2,%3,%4}, p; }" :: "l"(workspace + offset), "r"(piece.words[0]), "r"(piece.words[1]), "r"(piece.words[2]), "r"(piece.words[3]) : "memory");
-    return;
-  }
-#endif
   __stcg(reinterpret_cast<Type*>(workspace + offset), detail::bit_cast<Type>(piece));
 }
 
 template <class Piece>
 QR_DEVICE Piece load_payload(const std::byte* workspace, u32 offset) {
   using Type = typename Native<Piece>::Type;
-#if QR_X_WS % 2 == 1
-  return detail::bit_cast<Piece>(__ldlu(reinterpret_cast<const Type*>(workspace + offset)));
-#else
   return detail::bit_cast<Piece>(__ldcg(reinterpret_cast<const Type*>(workspace + offset)));
-#endif
 }
 
 // A release is cumulative over what the block barrier ordered before it.
@@ -122,16 +105,12 @@ QR_DEVICE void acquire() {}
 template <bool Aligned>
 QR_DEVICE Vector load_tensor(const void* from) {
   if constexpr (Aligned) {
-#if QR_X_CS
     Vector v;
     asm volatile("ld.global.cs.v4.u32 {%0, %1, %2, %3}, [%4];"
                  : "=r"(v.words[0]), "=r"(v.words[1]), "=r"(v.words[2]), "=r"(v.words[3])
                  : "l"(from)
                  : "memory");
     return v;
-#else
-    return detail::bit_cast<Vector>(*static_cast<const uint4*>(from));
-#endif
   } else {
     const auto* halves = static_cast<const u16*>(from);
     const u32 skew = reinterpret_cast<std::uintptr_t>(from) / 2 % 2;
@@ -146,11 +125,7 @@ QR_DEVICE Vector load_tensor(const void* from) {
 template <bool Aligned>
 QR_DEVICE void store_tensor(void* to, const Vector& vector) {
   if constexpr (Aligned) {
-#if QR_X_CS
     __stcs(static_cast<uint4*>(to), detail::bit_cast<uint4>(vector));
-#else
-    *static_cast<uint4*>(to) = detail::bit_cast<uint4>(vector);
-#endif
   } else {
     auto* halves = static_cast<u16*>(to);
     const u32 skew = reinterpret_cast<std::uintptr_t>(to) / 2 % 2;

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <quick_reduce/arch/runtime_types.hpp>
-#include <cstdlib>
 
 #define QR_VENDOR(name) cuda##name
 
@@ -44,6 +43,8 @@ inline cudaError_t allocation_range(void** base, std::size_t* bytes, void* memor
 inline cudaError_t pageable_access(int* supported, int device) {
   return cudaDeviceGetAttribute(supported, cudaDevAttrPageableMemoryAccess, device);
 }
+
+inline cudaError_t stream_id(cudaStream_t stream, unsigned long long* id) { return cudaStreamGetId(stream, id); }
 
 /// Code for sm_80 has no await_earlier_kernel(), even when it runs on a later GPU.
 inline bool can_start_early(const cudaFuncAttributes& kernel) { return kernel.ptxVersion >= 90; }

@@ -17,6 +17,14 @@ QR_DEVICE int block_index() {
 QR_DEVICE int grid_size() { return static_cast<int>(gridDim.x * gridDim.y * gridDim.z); }
 QR_DEVICE void sync_block() { __syncthreads(); }
 
+QR_DEVICE Place this_place() { return {thread_index(), block_size(), block_index(), grid_size()}; }
+
+/// Cheaper, for a one-dimensional launch.
+QR_DEVICE Place this_flat_place() {
+  return {static_cast<int>(threadIdx.x), static_cast<int>(blockDim.x), static_cast<int>(blockIdx.x),
+          static_cast<int>(gridDim.x)};
+}
+
 /// The block's one uninitialized `T` in shared memory: `__shared__ T`, spelled so that it also runs on the host.
 template <class T>
 QR_DEVICE T& block_shared() {

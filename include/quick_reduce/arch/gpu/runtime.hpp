@@ -12,7 +12,6 @@
 #endif
 
 #include <cstdlib>
-#include <thread>
 
 QR_BEGIN_NAMESPACE
 
@@ -87,8 +86,9 @@ inline OwnedStream make_stream() {
 inline void synchronize(Stream stream) { check(QR_VENDOR(StreamSynchronize)(stream), "synchronize a stream"); }
 
 inline u64 queue_of(Stream stream) {
-  const bool per_thread = stream == QR_VENDOR(StreamPerThread);
-  return per_thread ? std::hash<std::thread::id>()(std::this_thread::get_id()) : reinterpret_cast<u64>(stream);
+  unsigned long long id = 0;
+  check(stream_id(stream, &id), "use the stream");
+  return id;
 }
 
 inline bool is_capturing(Stream stream) {

@@ -45,6 +45,16 @@ inline hipError_t pageable_access(int* supported, int device) {
   return hipDeviceGetAttribute(supported, hipDeviceAttributePageableMemoryAccess, device);
 }
 
+/// ROCm 6 has no stream ids. A handle serves, since destroying a stream waits for its work.
+inline hipError_t stream_id(hipStream_t stream, unsigned long long* id) {
+#if defined(HIP_API_PER_THREAD_DEFAULT_STREAM)
+  if (stream == nullptr) stream = hipStreamPerThread;
+#endif
+  thread_local char own_thread = 0;
+  *id = stream == hipStreamPerThread ? reinterpret_cast<u64>(&own_thread) : reinterpret_cast<u64>(stream);
+  return hipSuccess;
+}
+
 inline bool can_start_early(const hipFuncAttributes& /*kernel*/) { return false; }
 
 inline hipError_t launch_kernel(const void* kernel, dim3 grid, dim3 block, void** arguments, hipStream_t stream,

@@ -50,15 +50,8 @@ class Block {
   std::map<const void*, std::shared_ptr<void>> shared_;
 };
 
-struct Place {
-  Block* block;
-  int thread;
-  int threads;
-  int index;
-  int blocks;
-};
-
 inline thread_local Place place{};
+inline thread_local Block* block = nullptr;
 
 /// Runs `body` on every thread of a grid. Like a GPU it keeps a limited number of blocks resident, and starts
 /// them in order.
@@ -68,7 +61,8 @@ inline void run_grid(int blocks, int threads, const std::function<void()>& body)
   std::vector<Block> shared(blocks);
   const auto work = [&](int id) {
     for (int index = id / threads; index < blocks; index += resident) {
-      place = {&shared[index], id % threads, threads, index, blocks};
+      place = {id % threads, threads, index, blocks};
+      block = &shared[index];
       body();
     }
   };
@@ -76,21 +70,23 @@ inline void run_grid(int blocks, int threads, const std::function<void()>& body)
   for (int id = 1; id < resident * threads; ++id) helpers.emplace_back(work, id);
   work(0);
   for (auto& helper : helpers) helper.join();
-  place = {};
+  block = nullptr;
 }
 
 }  // namespace arch
 
 inline int thread_index() { return arch::place.thread; }
 inline int block_size() { return arch::place.threads; }
-inline int block_index() { return arch::place.index; }
+inline int block_index() { return arch::place.block; }
 inline int grid_size() { return arch::place.blocks; }
-inline void sync_block() { arch::place.block->barrier(block_size()); }
+inline void sync_block() { arch::block->barrier(block_size()); }
+inline Place this_place() { return arch::place; }
+inline Place this_flat_place() { return arch::place; }
 
 /// The block's one `T` in shared memory.
 template <class T>
 T& block_shared() {
-  return arch::place.block->shared<T>();
+  return arch::block->shared<T>();
 }
 
 QR_END_NAMESPACE

@@ -26,6 +26,7 @@ class Queue {
     auto& all = registry().all;
     all.erase(std::remove_if(all.begin(), all.end(), [](const auto& tasks) { return tasks.expired(); }), all.end());
     all.push_back(tasks_);
+    id_ = ++registry().made;
   }
 
   Queue(const Queue&) = delete;
@@ -47,6 +48,7 @@ class Queue {
     }
   }
 
+  [[nodiscard]] u64 id() const { return id_; }
   void drain() { tasks_->drain(); }
 
   static void drain_all() {
@@ -101,6 +103,7 @@ class Queue {
   struct Registry {
     std::mutex mutex;
     std::vector<std::weak_ptr<Tasks>> all;
+    u64 made = 0;
   };
 
   /// Never destroyed: a static Communicator's destructor still needs it.
@@ -111,6 +114,7 @@ class Queue {
 
   std::shared_ptr<Tasks> tasks_ = std::make_shared<Tasks>();
   std::optional<std::vector<Task>> captured_;
+  u64 id_ = 0;
   std::thread worker_;
 };
 

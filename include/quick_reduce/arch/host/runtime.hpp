@@ -52,7 +52,7 @@ inline Queue& resolve(Stream stream) {
 
 inline void synchronize(Stream stream) { resolve(stream).drain(); }
 /// Equal for handles whose work runs in one sequence.
-inline u64 queue_of(Stream stream) { return reinterpret_cast<u64>(&resolve(stream)); }
+inline u64 queue_of(Stream stream) { return resolve(stream).id(); }
 inline bool is_capturing(Stream stream) { return resolve(stream).captured().has_value(); }
 
 // Memory.

@@ -1,0 +1,128 @@
+// The benchmark's tensors, and the check of its results. Both are computed on the device from a hash, so that
+// checking costs little next to timing.
+#pragma once
+
+#include "../common/elementwise.hpp"
+#include "../common/ranks.hpp"
+#include "../common/reference.hpp"
+
+namespace bench {
+
+/// Element `index` of a rank's pool: N(0, 1).
+template <class T>
+QR_DEVICE T sample(int rank, qr::i64 index) {
+  const qr::u64 bits = qr::detail::hash(index, rank, 0, 0);
+  const float radius = sqrtf(-2 * logf(static_cast<float>((bits >> 40U) + 1) * 0x1p-24F));
+  return qr::from_float<T>(radius * cosf(static_cast<float>(bits >> 16U & 0xffffffU) * (6.2831853F * 0x1p-24F)));
+}
+
+template <class T>
+struct Fill {
+  T* pool;
+  int rank;
+
+  QR_DEVICE void operator()(qr::i64 i, int /*thread*/) const { pool[i] = sample<T>(rank, i); }
+};
+
+/// What one thread found.
+struct Finding {
+  double noise;
+  qr::u64 digest;   ///< Of the output's bits.
+  qr::u64 inexact;  ///< Values that differ from the fp32 sum in rank order.
+};
+
+/// Compares the output of a call whose input starts at pool element `first`.
+template <class T>
+struct Compare {
+  Finding* findings;
+  const T* output;
+  qr::Operation operation;
+  qr::i64 first;
+  qr::i64 count;
+  int rank;
+  int world;
+
+  QR_DEVICE void operator()(qr::i64 i, int thread) const {
+    const bool gathers = operation == qr::Operation::kAllGather;
+    const qr::i64 index = first + i % count + (operation == qr::Operation::kReduceScatter ? rank * count : 0);
+    float sum = 0;
+    for (int source = 0; source < world; ++source) {
+      if (!gathers || source == i / count) sum += qr::to_float(sample<T>(source, index));
+    }
+    const float value = qr::to_float(output[i]);
+    findings[thread].noise += static_cast<double>(value - sum) * (value - sum);
+    findings[thread].digest += qr::detail::hash(i, qr::detail::bit_cast<qr::u32>(value), 0);
+    findings[thread].inexact += value == qr::to_float(qr::from_float<T>(sum)) ? 0 : 1;
+  }
+};
+
+/// A pool of inputs and of outputs on each rank, through which calls rotate so that none finds its data in a cache.
+template <class T>
+class Workload {
+ public:
+  Workload(const common::Ranks& ranks, std::size_t pool_bytes)
+      : ranks_(ranks),
+        inputs_(ranks.allocate<T>(pool_bytes / sizeof(T))),
+        outputs_(ranks.allocate<T>(pool_bytes / sizeof(T))),
+        findings_(ranks.allocate<Finding>(common::kMostThreads)) {
+    ranks.for_each([&](int rank) {
+      common::for_each_index(inputs_[rank].size(), ranks.stream(rank), Fill<T>{inputs_[rank].data(), rank});
+    });
+    ranks.synchronize();
+  }
+
+  /// Where the tensors of the `nth` call start, if each takes `span` elements.
+  [[nodiscard]] std::size_t place(int nth, std::size_t span) const {
+    const std::size_t pitch = (span + 127) / 128 * 128;
+    return nth % std::max<std::size_t>(inputs_[0].size() / pitch, 1) * pitch;
+  }
+
+  [[nodiscard]] const T* input(int rank) const { return inputs_[rank].data(); }
+  [[nodiscard]] T* output(int rank) const { return outputs_[rank].data(); }
+
+  void spoil_outputs(std::size_t elements) const {
+    ranks_.for_each([&](int rank) { qr::arch::fill(output(rank), 0xff, elements * sizeof(T), ranks_.stream(rank)); });
+  }
+
+  /// Throws unless the call at element `first` gave the right result. `tolerance` is the relative L2 error allowed on
+  /// a large tensor, and 0 demands FP's exact bits.
+  void check(qr::Operation operation, std::size_t first, std::size_t count, double tolerance) const {
+    const bool gathers = operation == qr::Operation::kAllGather;
+    const std::size_t size = count * (gathers ? ranks_.world() : 1);
+    const auto values = static_cast<double>(size);
+    qr::u64 digest = 0;
+    ranks_.for_each([&](int rank) {
+      const qr::Stream stream = ranks_.stream(rank);
+      qr::arch::fill(findings_[rank].data(), 0, common::kMostThreads * sizeof(Finding), stream);
+      common::for_each_index(size, stream, Compare<T>{findings_[rank].data(), output(rank) + first, operation,
+                                                      static_cast<qr::i64>(first), static_cast<qr::i64>(count), rank, ranks_.world()});
+      Finding total{};
+      for (const Finding& part : findings_[rank].read(stream)) {
+        total = {total.noise + part.noise, total.digest + part.digest, total.inexact + part.inexact};
+      }
+      const double error = std::sqrt(total.noise / values / (gathers ? 1 : ranks_.world()));
+      const bool right = tolerance == 0 ? total.inexact == 0 : error <= tolerance * (1 + 8 / std::sqrt(values));
+      if (!right) throw std::runtime_error("wrong result on rank " + std::to_string(rank) + ": relative error " + std::to_string(error));
+      if (rank > 0 && operation != qr::Operation::kReduceScatter && total.digest != digest) {
+        throw std::runtime_error("the results of ranks 0 and " + std::to_string(rank) + " differ");
+      }
+      digest = total.digest;
+    });
+  }
+
+ private:
+  const common::Ranks& ranks_;
+  std::vector<common::Buffer<T>> inputs_;
+  std::vector<common::Buffer<T>> outputs_;
+  std::vector<common::Buffer<Finding>> findings_;
+};
+
+/// For two quantizations of Gaussian data. A step is about 2.4 standard deviations over 2^(bits-1), and rounding errs
+/// by a step over sqrt(12).
+template <class T>
+double tolerance(qr::Level level) {
+  if (level == qr::Level::kFp) return 0;
+  return std::hypot(std::sqrt(2.0) * 1.4 / std::exp2(qr::bits_per_value<T>(level) - 0.5), common::kRounding<T> / 2);
+}
+
+}  // namespace bench

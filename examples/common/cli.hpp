@@ -1,0 +1,52 @@
+// What the programs' command lines share.
+#pragma once
+
+#include <quick_reduce/host/level.hpp>
+
+#include <CLI/CLI.hpp>
+
+#include <iostream>
+
+#include "ranks.hpp"
+
+namespace common {
+
+inline CLI::Validator dtype_names() { return CLI::IsMember({"bf16", "fp16", "fp32"}, CLI::ignore_case); }
+
+inline CLI::Validator level_names() {
+  std::vector<std::string> names;
+  for (const qr::Level level : qr::kLevels) names.emplace_back(qr::to_string(level));
+  return CLI::IsMember(names, CLI::ignore_case);
+}
+
+/// Takes 65536, 64K, 64KB or 64KiB, which all mean the same.
+inline CLI::Validator byte_size() { return CLI::AsSizeValue(false).description("SIZE"); }
+
+/// Calls `visit(T{})` with the type that one of dtype_names() stands for.
+template <class Visit>
+auto with_dtype(const std::string& name, Visit visit) {
+  if (name == "bf16") return visit(qr::Bfloat16{});
+  return name == "fp16" ? visit(qr::Half{}) : visit(float{});
+}
+
+inline std::string describe_device() {
+  return std::string(qr::arch::kBackendName) + " back end, " + qr::arch::device_info(qr::arch::current_device()).name;
+}
+
+/// A program's main(): `declare(app)` adds the flags, and `run()` does the work or throws.
+template <class Declare, class Run>
+int run_program(int argc, char** argv, const char* purpose, Declare declare, Run run) noexcept {
+  try {
+    allow_many_streams();
+    CLI::App app(purpose);
+    declare(app);
+    CLI11_PARSE(app, argc, argv);
+    run();
+    return 0;
+  } catch (const std::exception& error) {
+    std::cerr << "error: " << error.what() << '\n';
+    return 1;
+  }
+}
+
+}  // namespace common

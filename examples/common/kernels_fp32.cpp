@@ -1,0 +1,3 @@
+#include "kernels.hpp"
+
+QR_ALL_KERNELS_OF(template, float)

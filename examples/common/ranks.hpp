@@ -1,0 +1,102 @@
+// A whole group in this process, with a stream for each rank.
+#pragma once
+
+#include "buffer.hpp"
+#include "kernels.hpp"
+
+#include <cstdlib>
+
+namespace common {
+
+/// Ranks that share a GPU need a hardware queue each. Call it before anything else touches the GPU.
+inline void allow_many_streams() {
+  setenv(qr::arch::kQueueVariable, "32", /*overwrite=*/0);  // NOLINT(concurrency-mt-unsafe)
+}
+
+class Ranks {
+ public:
+  /// On separate GPUs if there are enough, else all on the first.
+  explicit Ranks(int world, const qr::Config& config = {})
+      : communicators_(qr::Communicator::create_group(devices_for(world), config)) {
+    for_each([&](int) { streams_.push_back(qr::arch::make_stream()); });
+  }
+
+  [[nodiscard]] int world() const { return static_cast<int>(communicators_.size()); }
+  [[nodiscard]] bool share_a_device() const { return world() > qr::arch::device_count(); }
+  [[nodiscard]] qr::Stream stream(int rank) const { return streams_[rank].get(); }
+  [[nodiscard]] const qr::View& view(int rank) const { return communicators_[rank].view(); }
+  qr::Communicator& operator[](int rank) { return communicators_[rank]; }
+
+  /// Calls `visit(rank)` for each rank, with that rank's device current.
+  template <class Visit>
+  void for_each(Visit visit) const {
+    for (int rank = 0; rank < world(); ++rank) {
+      const qr::DeviceScope scope(communicators_[rank].device());
+      visit(rank);
+    }
+  }
+
+  void synchronize() const {
+    for (const auto& stream : streams_) qr::arch::synchronize(stream.get());
+  }
+
+  /// Waits for all ranks, and throws if a collective failed.
+  void finish() const {
+    synchronize();
+    for (const auto& communicator : communicators_) communicator.check();
+  }
+
+  template <class T>
+  [[nodiscard]] std::vector<Buffer<T>> allocate(std::size_t size) const {
+    std::vector<Buffer<T>> buffers;
+    for_each([&](int) { buffers.emplace_back(size); });
+    return buffers;
+  }
+
+  template <class T>
+  [[nodiscard]] std::vector<Buffer<T>> upload(const std::vector<std::vector<T>>& tensors) const {
+    std::vector<Buffer<T>> buffers;
+    for_each([&](int rank) { buffers.emplace_back(tensors[rank], stream(rank)); });
+    return buffers;
+  }
+
+  template <class T>
+  [[nodiscard]] std::vector<std::vector<T>> download(const std::vector<Buffer<T>>& buffers) const {
+    std::vector<std::vector<T>> tensors;
+    for_each([&](int rank) { tensors.push_back(buffers[rank].read(stream(rank))); });
+    return tensors;
+  }
+
+  /// A graph for each rank of what `enqueue(rank)` puts on its stream.
+  template <class Enqueue>
+  [[nodiscard]] std::vector<qr::arch::Graph> capture(Enqueue enqueue) const {
+    std::vector<qr::arch::Graph> graphs;
+    for_each([&](int rank) {
+      qr::arch::begin_capture(stream(rank));
+      enqueue(rank);
+      graphs.push_back(qr::arch::end_capture(stream(rank)));
+    });
+    return graphs;
+  }
+
+ private:
+  static std::vector<int> devices_for(int world) {
+    std::vector<int> devices(std::max(world, 0));
+    for (int rank = 0; rank < world && world <= qr::arch::device_count(); ++rank) devices[rank] = rank;
+    return devices;
+  }
+
+  std::vector<qr::Communicator> communicators_;
+  std::vector<qr::arch::OwnedStream> streams_;
+};
+
+/// The collective that `operation` names.
+template <class T>
+void run(qr::Communicator& communicator, qr::Operation operation, const T* input, T* output, std::size_t count,
+         qr::Level level, qr::Stream stream, const qr::Options& options = {}) {
+  if (operation == qr::Operation::kAllReduce) return communicator.all_reduce(input, output, count, level, stream, options);
+  if (operation == qr::Operation::kAllGather) return communicator.all_gather(input, output, count, level, stream, options);
+  communicator.reduce_scatter(input, output, count, level, stream, options);
+}
+
+}  // namespace common
