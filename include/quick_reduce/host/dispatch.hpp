@@ -48,8 +48,10 @@ class Dispatch {
     enqueue<Codec, Cast>();
   }
 
-  void with_level(Level level) const {
-    detail::with_codec(level_used<T>(view_, call_, level), [&](auto codec) {
+  void with_level(Level level) {
+    const Level used = level_used<T>(view_, call_, level);
+    if (used != level) turn_.tag = hash(turn_.tag, level);  // Ranks must agree on it at every size.
+    detail::with_codec(used, [&](auto codec) {
       using Codec = decltype(codec);
       call_.options.cast ? enqueue<Codec, CastBf16ToFp16>() : enqueue<Codec, NoCast>();
     });

@@ -5,6 +5,7 @@
 
 #include <future>
 #include <list>
+#include <thread>
 
 QR_BEGIN_NAMESPACE
 namespace detail {

@@ -110,6 +110,13 @@ inline Allocation allocate(std::size_t bytes, Memory kind) {
   return {memory, [](void* allocated) { succeeded(QR_VENDOR(Free)(allocated)); }};
 }
 
+inline std::size_t free_bytes() {
+  std::size_t free = 0;
+  std::size_t total = 0;
+  check(QR_VENDOR(MemGetInfo)(&free, &total), "query free memory");
+  return free;
+}
+
 inline void copy(void* to, const void* from, std::size_t bytes, Stream stream) {
   check(QR_VENDOR(MemcpyAsync)(to, from, bytes, QR_VENDOR(MemcpyDefault), stream), "copy memory");
 }

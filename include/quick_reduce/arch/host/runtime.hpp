@@ -65,6 +65,8 @@ inline Allocation allocate(std::size_t bytes, Memory kind) {
   return {memory, std::free};
 }
 
+inline std::size_t free_bytes() { return sysconf(_SC_AVPHYS_PAGES) * sysconf(_SC_PAGESIZE); }
+
 /// Either side may be host memory, which must stay valid until the stream is synchronized.
 inline void copy(void* to, const void* from, std::size_t bytes, Stream stream) {
   if (bytes > 0) resolve(stream).push([=] { memcpy(to, from, bytes); });

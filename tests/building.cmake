@@ -1,0 +1,60 @@
+# The ways in which users build the library.
+
+qr_add_doctests(qr_fast_math_test bit_pattern_test.cpp)
+target_compile_options(qr_fast_math_test PRIVATE $<IF:$<COMPILE_LANGUAGE:CUDA>,--use_fast_math,-ffast-math>)
+qr_add_test(bit_pattern.fast_math qr_fast_math_test)
+
+# Each header alone, under the macros with which PyTorch switches off half arithmetic. Only the umbrella is compiled
+# as C++20 too. A vendor's headers are reached through the ones that pick a back end.
+file(GLOB headers CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR}/include
+     ${PROJECT_SOURCE_DIR}/include/quick_reduce/*.hpp ${PROJECT_SOURCE_DIR}/include/quick_reduce/*/*.hpp)
+set(units)
+foreach(header ${headers})
+  set(unit ${CMAKE_CURRENT_BINARY_DIR}/headers/${header}.cpp)
+  file(CONFIGURE OUTPUT ${unit} CONTENT "#include <${header}>\n")
+  list(APPEND units ${unit})
+endforeach()
+add_library(qr_headers OBJECT EXCLUDE_FROM_ALL)
+qr_target_sources(qr_headers ${units})
+
+add_library(qr_cxx20 OBJECT EXCLUDE_FROM_ALL)
+qr_target_sources(qr_cxx20 packaging/consumer/reduce.cpp)
+set_target_properties(qr_cxx20 PROPERTIES ${QR_LANGUAGE}_STANDARD 20)
+
+foreach(name headers cxx20)
+  target_compile_definitions(qr_${name} PRIVATE __HIP_NO_HALF_OPERATORS__ __HIP_NO_HALF_CONVERSIONS__
+    __CUDA_NO_HALF_OPERATORS__ __CUDA_NO_HALF_CONVERSIONS__ __CUDA_NO_HALF2_OPERATORS__ __CUDA_NO_BFLOAT16_CONVERSIONS__)
+endforeach()
+
+# A test that builds `target`. Given a message, it passes only if the build fails with it.
+function(qr_add_build_test target)
+  string(REGEX REPLACE "^qr_" "build." name ${target})
+  add_test(NAME ${name} COMMAND ${CMAKE_COMMAND} --build ${PROJECT_BINARY_DIR} --target ${target})
+  set_tests_properties(${name} PROPERTIES TIMEOUT 1800 RESOURCE_LOCK build LABELS build PASS_REGULAR_EXPRESSION "${ARGN}")
+endfunction()
+
+qr_add_build_test(qr_headers)
+qr_add_build_test(qr_cxx20)
+
+foreach(name bad_codec two_backends)
+  add_library(qr_${name} OBJECT EXCLUDE_FROM_ALL)
+  qr_target_sources(qr_${name} compile_errors/${name}.cpp)
+endforeach()
+qr_add_build_test(qr_bad_codec "quick_reduce: a codec needs")
+qr_add_build_test(qr_two_backends "quick_reduce: define only one of")
+
+if(NOT QR_BACKEND STREQUAL HOST)
+  add_executable(qr_mixed_objects EXCLUDE_FROM_ALL)
+  qr_target_sources(qr_mixed_objects compile_errors/mixed_objects.cpp)
+  target_link_libraries(qr_mixed_objects PRIVATE qr_test_main)
+  qr_add_build_test(qr_mixed_objects "(multiple definition of|duplicate symbol:) .?quick_reduce_back_ends_cannot_be_mixed")
+endif()
+
+string(REPLACE ";" "\\;" architectures "${CMAKE_${QR_LANGUAGE}_ARCHITECTURES}")
+foreach(way find_package fetch_content)
+  add_test(NAME packaging.${way}
+           COMMAND bash ${CMAKE_CURRENT_SOURCE_DIR}/packaging/check ${way} --no-warn-unused-cli -DLANGUAGE=${QR_LANGUAGE}
+                   -DCMAKE_${QR_LANGUAGE}_COMPILER=${CMAKE_${QR_LANGUAGE}_COMPILER}
+                   "-DCMAKE_${QR_LANGUAGE}_ARCHITECTURES=${architectures}")
+  set_tests_properties(packaging.${way} PROPERTIES TIMEOUT 600 RESOURCE_LOCK device LABELS packaging)
+endforeach()

@@ -1,0 +1,176 @@
+// A call that cannot be right fails in bounded time, by name, and with NaN in its output.
+#include "support/testing.hpp"
+
+#include <filesystem>
+#include <future>
+
+namespace {
+
+using namespace testing;
+using T = qr::Bfloat16;
+
+constexpr std::size_t kCount = 4096;
+
+qr::Config with_timeout(std::chrono::milliseconds timeout) {
+  qr::Config config = test_config();
+  config.timeout = timeout;
+  return config;
+}
+
+struct Fixture {
+  Ranks ranks;
+  std::vector<common::Buffer<T>> tensors;
+
+  explicit Fixture(int world, const qr::Config& config = test_config())
+      : ranks(world, config), tensors(ranks.upload(constant_tensors<T>(world, kCount * world, 1))) {}
+
+  void reduce(int rank, const qr::Options& options = {}, std::size_t count = kCount, qr::Level level = qr::Level::kInt4) {
+    ranks[rank].all_reduce(tensors[rank].data(), tensors[rank].data(), count, level, ranks.stream(rank), options);
+  }
+
+  /// The rank's call ended with NaN, and its next one throws.
+  void check_failed(int rank, qr::ErrorCode code, const std::string& words) {
+    CHECK(all_nan(tensors[rank].read(ranks.stream(rank), 0, kCount)));
+    check_error(code, words, [&] { ranks[rank].check(); });
+    check_error(code, words, [&] { reduce(rank); });
+  }
+};
+
+std::ptrdiff_t open_files() { return std::distance(std::filesystem::directory_iterator("/proc/self/fd"), {}); }
+
+}  // namespace
+
+TEST_CASE("an absent rank times out by name, and a new group then works") {
+  for (const auto algorithm : kAlgorithms) {
+    Fixture group(3, with_timeout(std::chrono::milliseconds(300)));
+    const auto start = Clock::now();
+    for (const int rank : {0, 2}) group.reduce(rank, pinned(algorithm));
+    for (const int rank : {0, 2}) group.check_failed(rank, qr::ErrorCode::kTimeout, "waiting for rank 1");
+    CHECK(seconds_since(start) >= 0.3);
+    CHECK(error_of([&] { group.ranks[0].check(); }).rank() == 1);
+
+    group.reduce(1, pinned(algorithm));  // Too late.
+    group.check_failed(1, qr::ErrorCode::kTimeout, "waiting for rank 1");
+  }
+  Ranks fresh(3, test_config());
+  CHECK(qr::to_float(all_reduce(fresh, constant_tensors<T>(3, 8, 1), qr::Level::kInt4)[7]) == 3);
+}
+
+TEST_CASE("a failure in a graph shows without a device sync, and later replays give NaN at once") {
+  Fixture group(2, with_timeout(std::chrono::milliseconds(200)));
+  const auto graphs = group.ranks.capture([&](int rank) { group.reduce(rank); });
+  qr::arch::replay(graphs[0], group.ranks.stream(0));
+  const auto start = Clock::now();
+  while (error_of([&] { group.ranks[0].check(); }).code() == qr::ErrorCode::kNone && seconds_since(start) < 30) std::this_thread::yield();
+  check_error(qr::ErrorCode::kTimeout, "rank 1", [&] { group.ranks[0].check(); });
+
+  group.tensors[0].write(constant_tensors<T>(1, kCount, 1)[0], group.ranks.stream(0));
+  qr::arch::replay(graphs[0], group.ranks.stream(0));
+  group.check_failed(0, qr::ErrorCode::kTimeout, "rank 1");
+}
+
+TEST_CASE("ranks that disagree all get an error, long before the timeout") {
+  using Deviation = std::function<void(Fixture&, qr::Options)>;
+  const std::vector<std::pair<std::string, Deviation>> deviations{
+      {"count", [](Fixture& group, const qr::Options& options) { group.reduce(1, options, kCount - 8); }},
+      {"empty", [](Fixture& group, const qr::Options& options) { group.reduce(1, options, 0); }},
+      {"level", [](Fixture& group, const qr::Options& options) { group.reduce(1, options, kCount, qr::Level::kInt8); }},
+      {"dtype",
+       [](Fixture& group, const qr::Options& options) {
+         auto* data = reinterpret_cast<qr::Half*>(group.tensors[1].data());
+         group.ranks[1].all_reduce<qr::Int<4>>(data, data, kCount, group.ranks.stream(1), options);
+       }},
+      {"operation",
+       [](Fixture& group, const qr::Options& /*options*/) {
+         T* data = group.tensors[1].data();
+         group.ranks[1].all_gather<qr::Int<4>>(data + kCount, data, kCount, group.ranks.stream(1), pinned(qr::Algorithm::kPipelined));
+       }},
+      {"protocol",
+       [](Fixture& group, const qr::Options& options) {
+         const bool pipelined = options.schedule->algorithm == qr::Algorithm::kPipelined;
+         group.reduce(1, pinned(pipelined ? qr::Algorithm::kTwoShot : qr::Algorithm::kPipelined));
+       }},
+      {"grid",
+       [](Fixture& group, qr::Options options) {
+         options.schedule->blocks = 1;
+         group.reduce(1, options);
+       }},
+      {"a call that only this rank refused", [](Fixture& group, const qr::Options& options) {
+         CHECK_THROWS_AS(group.reduce(1, options, static_cast<std::size_t>(-1)), qr::Error);
+         group.reduce(1, options);
+       }}};
+
+  for (const auto algorithm : kAlgorithms) {
+    for (const auto& deviation : deviations) {
+      INFO(deviation.first, ", ", std::string(qr::to_string(algorithm)));
+      Fixture group(3);
+      for (const int rank : {0, 2}) group.reduce(rank, pinned(algorithm));
+      deviation.second(group, pinned(algorithm));
+      group.ranks.synchronize();
+      for (const int rank : {0, 2}) group.check_failed(rank, qr::ErrorCode::kMismatch, "made different calls");
+      check_error(qr::ErrorCode::kMismatch, "made different calls", [&] { group.ranks[1].check(); });
+    }
+  }
+}
+
+TEST_CASE("levels that differ are a mismatch even where both would send exactly") {
+  Fixture group(2);
+  group.reduce(0, {}, kCount, qr::Level::kInt4);
+  group.reduce(1, {}, kCount, qr::Level::kInt8);
+  for (const int rank : {0, 1}) group.check_failed(rank, qr::ErrorCode::kMismatch, "made different calls");
+}
+
+TEST_CASE("abort ends every rank's wait, whether the aborting rank is waiting or idle") {
+  for (const auto algorithm : kAlgorithms) {
+    for (const int aborter : {0, 2}) {
+      Fixture group(3);
+      for (const int rank : {0, 1}) group.reduce(rank, pinned(algorithm));
+      std::async(std::launch::async, [&] { group.ranks[aborter].abort(); }).get();
+      for (const int rank : {0, 1}) group.check_failed(rank, qr::ErrorCode::kAborted, "rank " + std::to_string(aborter) + " aborted");
+    }
+  }
+}
+
+TEST_CASE("two kernels of one rank at once are refused") {
+  Fixture group(2);
+  const auto graphs = group.ranks.capture([&](int rank) { group.reduce(rank); });
+  const auto other = qr::arch::make_stream();
+  qr::arch::replay(graphs[0], other.get());
+  group.reduce(0);
+  qr::arch::synchronize(other.get());
+  group.check_failed(0, qr::ErrorCode::kOverlap, "at once");
+}
+
+TEST_CASE("closing waits neither for its own dead peer nor for another group's") {
+  Fixture stuck(2);
+  Fixture closing(2);
+  stuck.reduce(0);
+  closing.reduce(0);
+  const auto start = Clock::now();
+  closing.ranks[0].close();
+  CHECK(all_nan(closing.tensors[0].read(closing.ranks.stream(0), 0, kCount)));
+  CHECK(seconds_since(start) < 30);  // Half the timeout.
+  stuck.ranks[0].abort();
+  stuck.check_failed(0, qr::ErrorCode::kAborted, "rank 0");
+}
+
+TEST_CASE("a call in flight when its communicator closes still finishes") {
+  Fixture group(2);
+  for (const int rank : {0, 1}) group.reduce(rank);
+  for (const int rank : {0, 1}) group.ranks[rank].close();
+  CHECK(common::same_bits(group.tensors[0].read(group.ranks.stream(0), 0, kCount), constant_tensors<T>(1, kCount, 2)[0]));
+}
+
+TEST_CASE("a hundred groups come and go without leaking") {
+  const auto cycle = [] {
+    Ranks ranks(2, test_config());
+    REQUIRE(qr::to_float(all_reduce(ranks, constant_tensors<T>(2, 100, 1), qr::Level::kInt8)[99]) == 2);
+  };
+  cycle();
+  const std::ptrdiff_t files = open_files();
+  const std::size_t free = qr::arch::free_bytes();
+  for (int n = 0; n < 100; ++n) cycle();
+  CHECK(open_files() <= files);
+  // On the host a workspace is a file, and other programs change what is free.
+  if (kOnGpu) CHECK(qr::arch::free_bytes() + 2 * test_config().workspace_bytes >= free);
+}
