@@ -53,12 +53,14 @@ def ordering_faults(kernel: Kernel) -> Iterator[str]:
     for event in events:
         if event.startswith("flat_"):
             yield f"flat access: {event}"
-        # Tensors move as vectors or as single elements. All else is the workspace.
-        tensor = re.match(r"global_(load|store)_(dwordx4|u?short)", event)
+        # Tensors move as vectors or single elements, and the table of peers is read as pointers.
+        tensor = re.match(r"global_((load|store)_(dwordx4|u?short)|load_dwordx2)", event)
         if re.match(r"(global|buffer)_(load|store)", event) and not tensor and "sc0 sc1" not in event:
             yield f"no system scope: {event}"
     if re.search(r"pipelined_kernel<Int", kernel.name) and not kernel.count(r"global_store_short .* sc0 sc1"):
         yield "no system scope on the scales"
+    if not kernel.count(r"global_load_dwordx2 .* sc0 sc1"):
+        yield "no system scope on the polls"
 
     releases = [i for i, event in enumerate(events) if event.startswith("buffer_wbl2 sc0 sc1")]
     if not releases:
@@ -96,6 +98,8 @@ def main(compiler: str) -> int:
                 f"{target} {kernel.name}: {kernel.count('v_') / VALUES_PER_STEP:.1f} vector instructions a value, "
                 f"{wide} of {accesses} accesses of 16 bytes, {kernel.count('v_pk_fma_f16')} packed fp16 fmas"
             )
+            if kernel.count("buffer_store_dwordx4") < 2 * 7:
+                faults.append(f"{target} {kernel.name}: not unrolled, so the count means nothing")
             if bool(kernel.count(r"v_pk_fma_f16")) != ("CastBf16ToFp16" in kernel.name):
                 faults.append(f"{target} {kernel.name}: packed fp16 arithmetic does not follow the cast policy")
     print("\n".join(faults) or "ordering and scratch are as they should be")

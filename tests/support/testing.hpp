@@ -109,7 +109,7 @@ Tensors<T> run(Ranks& ranks, const Tensors<T>& inputs, common::Call call) {
 template <class T>
 std::vector<T> all_reduce(Ranks& ranks, const Tensors<T>& inputs, qr::Level level, qr::Options options = {}) {
   options.pin_codec = true;
-  const Tensors<T> outputs = run(ranks, inputs, {qr::Operation::kAllReduce, 0, level, options});
+  const Tensors<T> outputs = run(ranks, inputs, common::Call{qr::Operation::kAllReduce, 0, level, options});
   for (const auto& output : outputs) REQUIRE(common::same_bits(output, outputs[0]));
   return outputs[0];
 }

@@ -49,6 +49,13 @@
 #define QR_ARGUMENT const
 #endif
 
+// Before a QR_HOST_DEVICE template that may be given a callable for the host only.
+#if defined(QR_BACKEND_CUDA) && defined(__NVCC__)
+#define QR_ANY_CALLABLE _Pragma("nv_exec_check_disable")
+#else
+#define QR_ANY_CALLABLE
+#endif
+
 // A device function that rarely runs. Out of line it does not break up its callers' code, but on AMD a call would
 // cost them registers.
 #if defined(QR_BACKEND_CUDA)

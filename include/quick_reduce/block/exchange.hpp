@@ -39,8 +39,7 @@ struct Role {
 template <class Codec, int MaxWorld, class T, class Mail>
 QR_DEVICE auto sum_words(const Channel& channel, const Mail& mail, const Values<T, Codec::kValues>& own,
                          const typename Mail::Wire& own_wire, bool own_as_packet) {
-  // As many packets in flight as the registers allow.
-  constexpr int kBatch = min(MaxWorld, Codec::kBytes <= 16 ? kMaxRanks : (Codec::kBytes <= 34 ? 4 : 2));
+  constexpr int kBatch = min(MaxWorld, Codec::kValues <= 8 && Codec::kBytes <= 16 ? kMaxRanks : batch_of(2 * Mail::Wire::kWords));
   Sum<Codec, T> sum;
   if (!own_as_packet) sum.add(own);
   QR_NO_UNROLL

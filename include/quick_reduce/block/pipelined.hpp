@@ -27,18 +27,14 @@ QR_HOST_DEVICE Route pipelined_route(const Layout& layout, const Partition& part
   return make_route<Codec, T>(1, partition, blocks, lanes, lanes % arch::kWaveSize == 0 ? max(threads / lanes, 1) : 1);
 }
 
+inline constexpr i64 kNone = -1;
+
 /// The stages, for one packet of each shard.
 template <class Codec, class T, class Load, class Store>
 struct Stages {
   using Span = quick_reduce::Span<T, Codec::kValues>;
   using Values = typename Span::Values;
   using Mail = PayloadMailOf<Codec>;
-
-  /// What a thread has fetched for one peer.
-  struct Fetched {
-    Values input;
-    PacketOf<Codec> sum;
-  };
 
   Channel& channel;
   const Route& route;
@@ -50,54 +46,26 @@ struct Stages {
     return !kIsLossless<Codec> && route.partition.is_batch_invariant();
   }
 
-  /// Scatters the first `ahead` lanes of the tile that starts at packet `tile`, and gathers the first `behind` lanes of
-  /// the one at `earlier`, for the team's peers. Each item is fetched while the one before it is worked on.
-  QR_DEVICE void scatter_and_gather(int team, int first_lane, i64 tile, int ahead, i64 earlier, int behind) const {
-    const int first_distance = team + (mails_itself() ? 0 : 1);
-    if (first_distance >= channel.world()) return;
-    const int lanes = max(ahead, behind);
-    int next_lane = first_lane;
-    int next_distance = first_distance;
-    int lane = lanes;
-    int peer = 0;
-    Fetched next{};
+  /// Scatters packet `ahead` and gathers packet `behind`, each unless it is kNone, for the team's peers.
+  QR_DEVICE void scatter_and_gather(const Mail& mail, int team, i64 ahead, i64 behind) const {
     QR_NO_UNROLL
-    for (;;) {
-      const Fetched fetched = next;
-      const int next_peer = channel.peer(next_distance);
-      if (next_lane < ahead) next.input = load(route.partition.input<Span>(next_peer, tile + next_lane));
-      if (next_lane < behind) next.sum = Mail(channel, next_lane).receive(next_peer);
-
-      if (lane < ahead) Mail(channel, lane).send(peer, Codec::encode(fetched.input));
-      if (lane < behind && peer != channel.rank()) {
-        store(route.partition.output<Span>(peer, earlier + lane), decode_to<Codec, T>(fetched.sum));
-      }
-      if (next_lane >= lanes) return;
-
-      lane = next_lane;
-      peer = next_peer;
-      next_distance += route.teams;
-      if (next_distance >= channel.world()) {
-        next_distance = first_distance;
-        next_lane += channel.place().threads;
-      }
+    for (int distance = team + (mails_itself() ? 0 : 1); distance < channel.world(); distance += route.teams) {
+      const int peer = channel.peer(distance);
+      const bool gathers = behind != kNone && distance > 0;
+      Values input{};
+      PacketOf<Codec> sum{};
+      if (ahead != kNone) input = load(route.partition.input<Span>(peer, ahead));
+      if (gathers) sum = mail.receive(peer);
+      if (ahead != kNone) mail.send(peer, Codec::encode(input));
+      if (gathers) store(route.partition.output<Span>(peer, behind), decode_to<Codec, T>(sum));
     }
   }
 
-  /// Reduces the first `lanes` lanes of the tile that starts at packet `tile`.
-  QR_DEVICE void reduce_tile(i64 tile, int lanes) const {
-    const bool loads = !mails_itself() || route.partition.operation() == Operation::kAllGather;
-    QR_NO_UNROLL
-    for (int lane = channel.place().thread; lane < lanes; lane += channel.place().threads) {
-      Values own{};
-      if (loads) own = load(route.partition.input<Span>(channel.rank(), tile + lane));
-      reduce(Mail(channel, lane), tile + lane, own);
-    }
-  }
-
-  QR_DEVICE void reduce(const Mail& mail, i64 packet, Values values) const {
+  QR_DEVICE void reduce(const Mail& mail, i64 packet) const {
     const Operation operation = route.partition.operation();
-    const auto total = operation == Operation::kAllGather ? convert<float>(values) : sum(mail, values);
+    Values values{};
+    if (!mails_itself() || operation == Operation::kAllGather) values = load(route.partition.input<Span>(channel.rank(), packet));
+    const auto total = sum(mail, values, operation == Operation::kAllGather ? 0 : channel.world());
     if (operation == Operation::kReduceScatter) {
       values = convert<T>(total);
     } else {
@@ -112,14 +80,14 @@ struct Stages {
     store(route.partition.output<Span>(channel.rank(), packet), values);
   }
 
-  /// In rank order, except that a lossy codec adds the owner's values last, unquantized.
-  [[nodiscard]] QR_DEVICE auto sum(const Mail& mail, const Values& own) const {
-    constexpr int kBatch = Codec::kBytes <= 32 ? 4 : 2;
-    const auto is_mailed = [&](int rank) { return rank < channel.world() && (rank != channel.rank() || mails_itself()); };
+  /// Of the first `ranks` ranks and this one. In rank order, except that a lossy codec adds the owner's values last, unquantized.
+  [[nodiscard]] QR_DEVICE auto sum(const Mail& mail, const Values& own, int ranks) const {
+    constexpr int kBatch = batch_of(PacketOf<Codec>::kWords + 1);
+    const auto is_mailed = [&](int rank) { return rank < ranks && (rank != channel.rank() || mails_itself()); };
     Sum<Codec, T> sum;
     QR_NO_UNROLL
-    for (int first = 0; first < channel.world(); first += kBatch) {
-      Array<PacketOf<Codec>, kBatch> packets;
+    for (int first = 0; first < ranks; first += kBatch) {
+      Array<PacketOf<Codec>, kBatch> packets{};
       QR_UNROLL
       for (int j = 0; j < kBatch; ++j) {
         if (is_mailed(first + j)) packets[j] = mail.receive(first + j);
@@ -140,7 +108,7 @@ QR_DEVICE void run_pipelined(Channel& channel, const Route& route, Load load, St
   const Stages<Codec, T, Load, Store> stages{channel, route, load, store};
   const bool scatters = route.partition.operation() != Operation::kAllGather;
   const bool gathers = route.partition.operation() != Operation::kReduceScatter;
-  const int team = route.teams > 1 ? arch::uniform(route.team_of(channel.place().thread)) : 0;
+  const int team = route.teams > 1 ? static_cast<int>(arch::uniform(route.team_of(channel.place().thread))) : 0;
   const int first_lane = team < route.teams ? channel.place().thread - team * route.lanes : route.lanes;
   const i64 start = i64{route.lanes} * channel.place().block;
   const i64 stride = i64{route.lanes} * channel.place().blocks;
@@ -153,9 +121,17 @@ QR_DEVICE void run_pipelined(Channel& channel, const Route& route, Load load, St
     const bool last = ahead == 0 && tile > start;  // Even a block without work shakes hands, to hear from its peers.
     if (last) arch::admit_next_kernel();
 
-    stages.scatter_and_gather(team, first_lane, tile, scatters ? ahead : 0, tile - stride, gathers ? behind : 0);
+    QR_NO_UNROLL
+    for (int lane = arch::afresh(first_lane); lane < route.lanes; lane += channel.place().threads) {
+      stages.scatter_and_gather({channel, lane}, team, scatters && lane < ahead ? tile + lane : kNone,
+                                gathers && lane < behind ? tile - stride + lane : kNone);
+    }
     if (scatters && gathers && (last || !channel.handshake())) break;
-    stages.reduce_tile(gathers ? tile : tile - stride, gathers ? ahead : behind);
+
+    QR_NO_UNROLL
+    for (int lane = channel.place().thread; lane < (gathers ? ahead : behind); lane += channel.place().threads) {
+      stages.reduce({channel, lane}, (gathers ? tile : tile - stride) + lane);
+    }
     if (last || !channel.handshake()) break;
     behind = ahead;
   }

@@ -33,6 +33,9 @@ QR_HOST_DEVICE Route make_route(int protocol, const Partition& partition, int bl
           ceil_div<u32>(1U << 20U, lanes)};
 }
 
+/// How many packets of so many registers to fetch at once.
+QR_HOST_DEVICE constexpr int batch_of(int registers) { return 4 * registers <= arch::kPacketRegisters ? 4 : 2; }
+
 template <class Codec>
 using PacketOf = Packet<Codec::kBytes>;
 

@@ -50,6 +50,7 @@ struct Values {
   QR_HOST_DEVICE float operator[](int i) const { return i % 2 == 0 ? pair(i / 2).x : pair(i / 2).y; }
 
   /// The values `make(0)`, ..., `make(N - 1)`.
+  QR_ANY_CALLABLE
   template <class Make>
   static QR_HOST_DEVICE Values from(Make make) {
     Values values;

@@ -45,7 +45,7 @@ class Channel {
  public:
   /// `view` must outlive the channel: pass the kernel's argument.
   QR_DEVICE Channel(const View& view, ChannelStorage& storage, Place place = this_place())
-      : view_(view), storage_(storage), place_(place) {}
+      : view_(view), storage_(storage), place_(place), world_(view.world()), rank_(view.rank) {}
 
   Channel(const Channel&) = delete;
   Channel& operator=(const Channel&) = delete;
@@ -66,9 +66,9 @@ class Channel {
   }
 
   [[nodiscard]] QR_DEVICE const View& view() const { return view_; }
-  [[nodiscard]] QR_DEVICE const Place& place() const { return place_; }
-  [[nodiscard]] QR_DEVICE int rank() const { return view_.rank; }
-  [[nodiscard]] QR_DEVICE int world() const { return view_.world(); }
+  [[nodiscard]] QR_DEVICE Place place() const { return {arch::afresh(place_.thread), place_.threads, place_.block, place_.blocks}; }
+  [[nodiscard]] QR_DEVICE int rank() const { return rank_; }
+  [[nodiscard]] QR_DEVICE int world() const { return world_; }
   /// Between collectives, the same on every thread of the block.
   [[nodiscard]] QR_DEVICE Fault fault() const { return fault_; }
   [[nodiscard]] QR_DEVICE bool ok() const { return !fault_; }
@@ -108,7 +108,7 @@ class Channel {
   template <class Ready, class Missing>
   QR_DEVICE void wait(Ready ready, Missing missing) {
     if (QR_RARELY(fault_)) return;
-    const u64* own_slot = signature_slot(own_signals(), place_.thread & (kMaxRanks - 1));
+    const u64* own_slot = signature_slot(own_signals(), place().thread & (kMaxRanks - 1));
     const auto poll = [&] {
       // Looking here saves agree() a trip to memory.
       if (place_.thread < world()) heard_ = arch::load_relaxed(own_slot);
@@ -152,7 +152,7 @@ class Channel {
   /// Shares out the ranks among the block's first threads. A thread with a fault does nothing.
   template <class Visit>
   QR_DEVICE void for_own_ranks(Visit visit) {
-    for (int peer = place_.thread; peer < world() && ok(); peer += place_.threads) {
+    for (int peer = place().thread; peer < world() && ok(); peer += place_.threads) {
       visit(peer);
       if (detail::kThreadPerRank) break;
     }
@@ -187,8 +187,9 @@ class Channel {
     opened_ = true;
     claimed_ = 0;  // Frees their registers.
     earlier_fault_ = {};
-    counters_ = Counters::unpack(storage_.counters);
-    fault_ = Fault(storage_.faults[0]);
+    const auto halves = detail::bit_cast<Array<u32, 2>>(storage_.counters);
+    counters_ = Counters::unpack(arch::uniform(halves[0]) | u64{arch::uniform(halves[1])} << 32U);
+    fault_ = Fault(arch::uniform(storage_.faults[0]));
   }
 
   /// A block barrier after which every thread has the fault of any. Alternating between two words keeps a fast
@@ -198,13 +199,15 @@ class Channel {
     u32& ballot = storage_.faults[static_cast<int>(ballot_)];
     if (QR_RARELY(fault_)) arch::store_contended(&ballot, fault_.word());
     sync_block();
-    fault_ = Fault(ballot);
+    fault_ = Fault(arch::uniform(ballot));
     return ok();
   }
 
   const View& view_;
   ChannelStorage& storage_;
   Place place_;
+  int world_;
+  int rank_;
   u64 signature_ = 0;  ///< 56 bits of hash, and the number of the call.
   u64 heard_ = 0;      ///< The last signature seen from rank place_.thread.
   u64 claimed_ = detail::Counters::kTaken;

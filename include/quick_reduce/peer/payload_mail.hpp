@@ -18,7 +18,7 @@ class PayloadMail {
     return static_cast<int>(layout.slot_bytes / (kRowLanes * Bytes) * kRowLanes);
   }
 
-  QR_DEVICE PayloadMail(Channel& channel, u32 lane)
+  QR_DEVICE PayloadMail(Channel& channel, int lane)
       : view_(channel.view()), block_(channel.place().block), buffer_(channel.counters().steps % 2), lane_(lane) {}
 
   /// `peer` must be the same throughout a wave.

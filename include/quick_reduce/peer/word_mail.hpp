@@ -91,9 +91,14 @@ class WordMail {
   }
 
   QR_DEVICE void broadcast(Phase phase, const Wire& wire) const {
-    QR_UNROLL
-    for (int peer = 0; peer < MaxWorld; ++peer) {
-      if (peer < channel_.world() && peer != channel_.rank()) send(phase, peer, wire);
+    if constexpr (Bytes <= sizeof(Vector)) {
+      QR_UNROLL
+      for (int peer = 0; peer < MaxWorld; ++peer) {
+        if (peer < channel_.world() && peer != channel_.rank()) send(phase, peer, wire);
+      }
+    } else {  // Larger packets leave no registers for all the peers' addresses.
+      QR_NO_UNROLL
+      for (int distance = 1; distance < channel_.world(); ++distance) send(phase, channel_.peer(distance), wire);
     }
   }
 

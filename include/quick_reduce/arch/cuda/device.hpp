@@ -17,8 +17,10 @@ QR_DEVICE void relax(u32 /*spins*/) {}
 // The threads of a warp are scheduled independently, so one that polls cannot hold up the others.
 QR_DEVICE void converge() {}
 
-QR_DEVICE int uniform(int value) { return value; }
+QR_DEVICE u32 uniform(u32 value) { return value; }
+QR_DEVICE int afresh(int value) { return value; }
 inline constexpr int kWaveSize = 32;
+inline constexpr int kPacketRegisters = 40;
 
 QR_DEVICE void await_earlier_kernel() {
 #if __CUDA_ARCH__ >= 900

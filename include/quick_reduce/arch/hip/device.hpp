@@ -16,8 +16,16 @@ namespace arch {
 QR_DEVICE u64 clock() { return static_cast<u64>(wall_clock64()); }
 QR_DEVICE void relax(u32 /*spins*/) { __builtin_amdgcn_s_sleep(1); }
 QR_DEVICE void converge() { __builtin_amdgcn_wave_barrier(); }
-QR_DEVICE int uniform(int value) { return __builtin_amdgcn_readfirstlane(value); }
-inline constexpr int kWaveSize = 64;  // Or a divisor of it.
+QR_DEVICE u32 uniform(u32 value) { return __builtin_amdgcn_readfirstlane(value); }
+
+QR_DEVICE int afresh(int value) {
+  asm volatile("" : "+v"(value));
+  return value;
+}
+
+inline constexpr int kWaveSize = 64;  // Or a multiple of the real size.
+inline constexpr int kPacketRegisters = 16;
+
 
 QR_DEVICE void await_earlier_kernel() {}
 QR_DEVICE void admit_next_kernel() {}

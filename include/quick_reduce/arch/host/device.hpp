@@ -37,8 +37,12 @@ inline void relax(u32 spins) {
 inline void converge() {}
 
 /// Tells the compiler that `value` is the same on all threads of a wave.
-inline int uniform(int value) { return value; }
+inline u32 uniform(u32 value) { return value; }
+/// `value`, but what is derived from it is worked out here rather than kept in registers across loops.
+inline int afresh(int value) { return value; }
 inline constexpr int kWaveSize = 1;
+/// How many registers a thread may fill with packets in flight.
+inline constexpr int kPacketRegisters = 40;
 
 /// For kernels launched early. Nothing may be read or written before the first. The second lets the next kernel take
 /// up room on the device, so every peer must be known to be running.
