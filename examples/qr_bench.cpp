@@ -1,4 +1,5 @@
 // Times the public Communicator over ranks, dtypes, levels and sizes.
+#include "bench/own_kernel.hpp"
 #include "bench/timing.hpp"
 #include "bench/workload.hpp"
 #include "common/cli.hpp"
@@ -22,6 +23,7 @@ struct Arguments {
   bench::Method method;
   std::size_t offset = 0;
   bool over_pcie = false;
+  bool own_kernel = false;
   std::string csv;
 };
 
@@ -52,18 +54,20 @@ class Report {
     std::string link_use;
     if (const auto& used = row.plan) {
       const char* algorithm = qr::to_string(used->schedule.algorithm);
-      plan = concat(qr::to_string(used->level), ',', algorithm, ',', used->schedule.blocks, ',', used->bytes_sent);
+      plan = concat(qr::to_string(used->level), ',', algorithm, ',', used->schedule.blocks, ',',
+                    used->bytes_sent);
       note = concat(qr::to_string(used->level), ", ", algorithm, ", ", used->schedule.blocks, " blocks");
       if (link_rate_ > 0) {
-        link_use = concat(static_cast<double>(used->bytes_sent * link_ranks) / row.timing.device_us / link_rate_);
+        link_use =
+            concat(static_cast<double>(used->bytes_sent * link_ranks) / row.timing.device_us / link_rate_);
         note += ", link use " + link_use;
       }
     }
     std::printf("%5d %5s %5s %10zu %10.2f  %s\n", row.world, row.dtype.c_str(), row.level.c_str(), row.bytes,
                 row.timing.device_us, note.c_str());
     static_cast<void>(std::fflush(stdout));
-    write(concat(row.world, ',', row.dtype, ',', row.level, ',', row.bytes, ',', row.timing.device_us, ',', plan, ',',
-                 row.timing.host_us, ',', link_use));
+    write(concat(row.world, ',', row.dtype, ',', row.level, ',', row.bytes, ',', row.timing.device_us, ',',
+                 plan, ',', row.timing.host_us, ',', link_use));
   }
 
  private:
@@ -81,7 +85,11 @@ template <class T>
 class Sweep {
  public:
   Sweep(const Arguments& arguments, common::Ranks& ranks, std::string dtype, Report& report)
-      : arguments_(arguments), ranks_(ranks), dtype_(std::move(dtype)), report_(report), workload_(ranks, pool_bytes(arguments)) {}
+      : arguments_(arguments),
+        ranks_(ranks),
+        dtype_(std::move(dtype)),
+        report_(report),
+        workload_(ranks, pool_bytes(arguments)) {}
 
   void run() {
     for (const std::string& name : arguments_.levels) {
@@ -106,7 +114,8 @@ class Sweep {
  private:
   static std::size_t pool_bytes(const Arguments& arguments) {
     const std::size_t largest = *std::max_element(arguments.sizes.begin(), arguments.sizes.end());
-    return std::max<std::size_t>(common::kOnGpu ? 256U << 20U : 0, largest + arguments.offset * sizeof(T)) + 4096;
+    return std::max<std::size_t>(common::kOnGpu ? 256U << 20U : 0, largest + arguments.offset * sizeof(T)) +
+           4096;
   }
 
   /// `bytes` is the larger of a rank's two tensors.
@@ -115,19 +124,27 @@ class Sweep {
   }
 
   void time_level(qr::Level level, std::size_t bytes) {
-    if (count(bytes) == 0) throw std::runtime_error("--bytes " + std::to_string(bytes) + " is too small to hold a value");
+    if (count(bytes) == 0)
+      throw std::runtime_error("--bytes " + std::to_string(bytes) + " is too small to hold a value");
     const qr::Plan plan = ranks_[0].plan<T>(arguments_.operation, count(bytes), level, arguments_.options);
     time(qr::to_string(level), bytes, arguments_.method, bench::tolerance<T>(plan.level), plan,
          [&](int rank, const T* input, T* output) {
-           common::run(ranks_[rank], arguments_.operation, input, output, count(bytes), level, ranks_.stream(rank), arguments_.options);
+           if (arguments_.own_kernel) {
+             return bench::run_own_kernel(ranks_.view(rank), plan, arguments_.operation, input, output,
+                                          count(bytes), ranks_.stream(rank));
+           }
+           common::run(ranks_[rank], arguments_.operation, input, output, count(bytes), level,
+                       ranks_.stream(rank), arguments_.options);
          });
   }
 
   /// The floor: every rank copies its input to its output.
   void time_copy(std::size_t bytes) {
-    time("copy", bytes, arguments_.method, std::nullopt, std::nullopt, [&](int rank, const T* input, T* output) {
-      common::copy_by_kernel(output - arguments_.offset, input - arguments_.offset, bytes, ranks_.stream(rank));
-    });
+    time("copy", bytes, arguments_.method, std::nullopt, std::nullopt,
+         [&](int rank, const T* input, T* output) {
+           common::copy_by_kernel(output - arguments_.offset, input - arguments_.offset, bytes,
+                                  ranks_.stream(rank));
+         });
   }
 
   template <class Call>
@@ -144,7 +161,8 @@ class Sweep {
         [&] {
           if (tolerance) workload_.check(arguments_.operation, arguments_.offset, count(bytes), *tolerance);
         });
-    report_.add({ranks_.world(), dtype_, name, bytes, timing, plan}, ranks_.share_a_device() ? ranks_.world() : 1);
+    report_.add({ranks_.world(), dtype_, name, bytes, timing, plan},
+                ranks_.share_a_device() ? ranks_.world() : 1);
   }
 
   const Arguments& arguments_;
@@ -166,13 +184,15 @@ void benchmark(Arguments arguments) {
     common::Ranks ranks(world, config);
     if (ranks.share_a_device()) std::printf("%d ranks share one device\n", world);
     for (const std::string& dtype : arguments.dtypes) {
-      common::with_dtype(dtype, [&](auto value) { Sweep<decltype(value)>(arguments, ranks, dtype, report).run(); });
+      common::with_dtype(dtype,
+                         [&](auto value) { Sweep<decltype(value)>(arguments, ranks, dtype, report).run(); });
     }
   }
 }
 
 void declare(CLI::App& app, Arguments& arguments) {
-  for (std::size_t bytes = 16U << 10U; bytes <= (common::kOnGpu ? 64U : 1U) << 20U; bytes *= 4) arguments.sizes.push_back(bytes);
+  for (std::size_t bytes = 16U << 10U; bytes <= (common::kOnGpu ? 64U : 1U) << 20U; bytes *= 4)
+    arguments.sizes.push_back(bytes);
   // With several GPUs, only the groups that have one for each rank.
   for (const int world : {2, 4, 8}) {
     if (qr::arch::device_count() < 2 || world <= qr::arch::device_count()) arguments.worlds.push_back(world);
@@ -186,17 +206,28 @@ void declare(CLI::App& app, Arguments& arguments) {
   list("--ranks", arguments.worlds, "Group sizes")->check(CLI::Range(1, qr::kMaxRanks));
   list("--dtype", arguments.dtypes, "Tensor types")->transform(common::dtype_names());
   list("--level", arguments.levels, "Levels")->transform(common::level_names());
-  list("--bytes", arguments.sizes, "Sizes of a rank's larger tensor, such as 64KiB")->transform(common::byte_size());
-  app.add_option_function<std::string>("--operation", [&, operations](const std::string& name) { arguments.operation = operations.at(name); },
-                                       "Default: all-reduce")->transform(CLI::IsMember(operations, CLI::ignore_case));
+  list("--bytes", arguments.sizes, "Sizes of a rank's larger tensor, such as 64KiB")
+      ->transform(common::byte_size());
+  app.add_option_function<std::string>(
+         "--operation",
+         [&, operations](const std::string& name) { arguments.operation = operations.at(name); },
+         "Default: all-reduce")
+      ->transform(CLI::IsMember(operations, CLI::ignore_case));
   app.add_flag("--pin-codec", arguments.options.pin_codec, "Quantize even where sending exactly is as fast");
   app.add_flag("--cast", arguments.options.cast, "Quantize bf16 in packed fp16 arithmetic");
   app.add_option("--max-blocks", arguments.options.max_blocks, "Cap on a call's blocks");
-  app.add_option("--row-length", arguments.options.row_length, "Batch-invariant mode, with rows of this many values");
-  app.add_option("--offset", arguments.offset, "Misalign the tensors by this many elements")->check(CLI::Range(0, 1024));
+  app.add_option("--row-length", arguments.options.row_length,
+                 "Batch-invariant mode, with rows of this many values");
+  app.add_option("--offset", arguments.offset, "Misalign the tensors by this many elements")
+      ->check(CLI::Range(0, 1024));
+  app.add_flag("--own-kernel", arguments.own_kernel,
+               "Run each plan in a kernel that uses the block API (bf16; FP or INT4)")
+      ->excludes("--cast", "--row-length");
   app.add_flag("--eager", arguments.method.eager, "Launch calls one by one instead of in a graph");
-  app.add_flag("--pcie", arguments.over_pcie, "Put the workspaces in pinned host memory, so that PCIe is the link");
-  app.add_option("--repeats", arguments.method.repeats, "Timings to take the median of")->check(CLI::Range(1, 1000));
+  app.add_flag("--pcie", arguments.over_pcie,
+               "Put the workspaces in pinned host memory, so that PCIe is the link");
+  app.add_option("--repeats", arguments.method.repeats, "Timings to take the median of")
+      ->check(CLI::Range(1, 1000));
   app.add_option("--csv", arguments.csv, "Also write the results to this file")->type_name("FILE");
 }
 
@@ -204,6 +235,7 @@ void declare(CLI::App& app, Arguments& arguments) {
 
 int main(int argc, char** argv) {
   Arguments arguments;
-  return common::run_program(argc, argv, "Times collectives, checking each result first.",
-                             [&](CLI::App& app) { declare(app, arguments); }, [&] { benchmark(arguments); });
+  return common::run_program(
+      argc, argv, "Times collectives, checking each result first.",
+      [&](CLI::App& app) { declare(app, arguments); }, [&] { benchmark(arguments); });
 }

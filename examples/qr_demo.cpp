@@ -16,14 +16,16 @@ void demonstrate(int world, std::size_t count) {
   const auto outputs = ranks.allocate<T>(count);
   std::printf("%s: %d ranks%s, %zu bf16 values each\n\n", common::describe_device().c_str(), world,
               ranks.share_a_device() ? " on one device" : "", count);
-  std::printf("%-6s %-10s %14s %18s %10s\n", "level", "algorithm", "relative error", "bytes sent a rank", "time, us");
+  std::printf("%-6s %-10s %14s %18s %10s\n", "level", "algorithm", "relative error", "bytes sent a rank",
+              "time, us");
 
   qr::Options options;
   options.pin_codec = true;
   for (const qr::Level level : qr::kLevels) {
     const auto reduce = [&] {
       for (int rank = 0; rank < world; ++rank) {
-        ranks[rank].all_reduce(inputs[rank].data(), outputs[rank].data(), count, level, ranks.stream(rank), options);
+        ranks[rank].all_reduce(inputs[rank].data(), outputs[rank].data(), count, level, ranks.stream(rank),
+                               options);
       }
     };
     constexpr int kTimedCalls = 5;
@@ -38,9 +40,9 @@ void demonstrate(int world, std::size_t count) {
       if (!common::same_bits(result, results[0])) throw std::runtime_error("the ranks' results differ");
     }
     const qr::Plan plan = ranks[0].plan<T>(qr::Operation::kAllReduce, count, level, options);
-    std::printf("%-6s %-10s %14.5f %18zu %10.1f\n", qr::to_string(level), qr::to_string(plan.schedule.algorithm),
-                common::relative_error(results[0], exact), plan.bytes_sent,
-                qr::arch::microseconds_between(start, stop) / kTimedCalls);
+    std::printf("%-6s %-10s %14.5f %18zu %10.1f\n", qr::to_string(level),
+                qr::to_string(plan.schedule.algorithm), common::relative_error(results[0], exact),
+                plan.bytes_sent, qr::arch::microseconds_between(start, stop) / kTimedCalls);
   }
 }
 
@@ -50,8 +52,12 @@ int main(int argc, char** argv) {
   int world = 4;
   std::size_t count = 1U << 21U;
   const auto declare = [&](CLI::App& app) {
-    app.add_option("--ranks", world, "Number of ranks")->check(CLI::Range(1, qr::kMaxRanks))->capture_default_str();
-    app.add_option("--count", count, "Values on each rank")->check(CLI::Range(1, 1 << 30))->capture_default_str();
+    app.add_option("--ranks", world, "Number of ranks")
+        ->check(CLI::Range(1, qr::kMaxRanks))
+        ->capture_default_str();
+    app.add_option("--count", count, "Values on each rank")
+        ->check(CLI::Range(1, 1 << 30))
+        ->capture_default_str();
   };
   return common::run_program(argc, argv, "All-reduces a Gaussian tensor at each level.", declare,
                              [&] { demonstrate(world, count); });

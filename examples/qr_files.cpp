@@ -30,7 +30,8 @@ common::Tensors<T> read_tensors(const Arguments& arguments) {
     std::error_code error;
     const auto bytes = fs::file_size(file, error);
     if (error) refuse(file, error.message());
-    if (bytes % sizeof(T) != 0) refuse(file, std::to_string(bytes) + " bytes are no whole number of " + arguments.dtype + " values");
+    if (bytes % sizeof(T) != 0)
+      refuse(file, std::to_string(bytes) + " bytes are no whole number of " + arguments.dtype + " values");
     if (!tensors.empty() && bytes != tensors[0].size() * sizeof(T)) {
       refuse(file, "has " + std::to_string(bytes) + " bytes, but " + arguments.files[0] + " has " +
                        std::to_string(tensors[0].size() * sizeof(T)));
@@ -50,7 +51,8 @@ std::vector<std::string> output_files(const Arguments& arguments) {
     const std::string& output = outputs.emplace_back(arguments.prefix + "." + std::to_string(rank));
     if (fs::is_directory(output)) refuse(output, "is a directory");
     for (const std::string& input : arguments.files) {
-      if (fs::exists(output) && fs::equivalent(input, output)) refuse(output, "is also an input: choose another --out");
+      if (fs::exists(output) && fs::equivalent(input, output))
+        refuse(output, "is also an input: choose another --out");
     }
   }
   return outputs;
@@ -62,11 +64,13 @@ void write_tensors(const std::vector<std::string>& files, const common::Tensors<
   const auto partial = [&](std::size_t rank) { return files[rank] + ".partial" + std::to_string(getpid()); };
   for (std::size_t rank = 0; rank < files.size(); ++rank) {
     std::ofstream stream(partial(rank), std::ios::binary);
-    stream.write(reinterpret_cast<const char*>(tensors[rank].data()), static_cast<std::streamsize>(tensors[rank].size() * sizeof(T)));
+    stream.write(reinterpret_cast<const char*>(tensors[rank].data()),
+                 static_cast<std::streamsize>(tensors[rank].size() * sizeof(T)));
     stream.close();
     if (stream) continue;
     const std::string reason = std::generic_category().message(errno);
-    for (std::size_t written = 0; written <= rank; ++written) static_cast<void>(std::remove(partial(written).c_str()));
+    for (std::size_t written = 0; written <= rank; ++written)
+      static_cast<void>(std::remove(partial(written).c_str()));
     refuse(files[rank], reason);
   }
   for (std::size_t rank = 0; rank < files.size(); ++rank) fs::rename(partial(rank), files[rank]);
@@ -85,7 +89,8 @@ void report(std::vector<T> result, std::vector<double> exact) {
     largest = std::max(largest, std::abs(qr::to_float(result[i]) - exact[i]));
   }
   const double error = common::relative_error(result, exact);
-  std::printf("relative L2 error: %.6g (%.1f dB)\nlargest absolute error: %.6g\n", error, -20 * std::log10(error), largest);
+  std::printf("relative L2 error: %.6g (%.1f dB)\nlargest absolute error: %.6g\n", error,
+              -20 * std::log10(error), largest);
   if (left_out > 0) std::printf("left out of both: %zu results that are not finite\n", left_out);
 }
 
@@ -119,14 +124,23 @@ void reduce_files(const Arguments& arguments) {
 int main(int argc, char** argv) {
   Arguments arguments;
   const auto declare = [&](CLI::App& app) {
-    app.add_option("--dtype", arguments.dtype, "Type of the values")->required()->transform(common::dtype_names());
-    app.add_option("--level", arguments.level, "Codec, whatever the size")->required()->transform(common::level_names());
+    app.add_option("--dtype", arguments.dtype, "Type of the values")
+        ->required()
+        ->transform(common::dtype_names());
+    app.add_option("--level", arguments.level, "Codec, whatever the size")
+        ->required()
+        ->transform(common::level_names());
     app.add_flag("--cast", arguments.cast, "Quantize bf16 in packed fp16 arithmetic");
-    app.add_option("--out", arguments.prefix, "Rank r's result goes to PREFIX.r")->required()->type_name("PREFIX");
-    app.add_option("files", arguments.files, "One raw little-endian tensor for each of 1 to 8 ranks")->required();
+    app.add_option("--out", arguments.prefix, "Rank r's result goes to PREFIX.r")
+        ->required()
+        ->type_name("PREFIX");
+    app.add_option("files", arguments.files, "One raw little-endian tensor for each of 1 to 8 ranks")
+        ->required();
   };
-  return common::run_program(argc, argv, "All-reduces tensors from files, and compares with an fp64 sum.", declare, [&] {
-    if (arguments.files.size() > qr::kMaxRanks) refuse(arguments.files[qr::kMaxRanks], "is one file too many: the limit is 8 ranks");
-    common::with_dtype(arguments.dtype, [&](auto value) { reduce_files<decltype(value)>(arguments); });
-  });
+  return common::run_program(
+      argc, argv, "All-reduces tensors from files, and compares with an fp64 sum.", declare, [&] {
+        if (arguments.files.size() > qr::kMaxRanks)
+          refuse(arguments.files[qr::kMaxRanks], "is one file too many: the limit is 8 ranks");
+        common::with_dtype(arguments.dtype, [&](auto value) { reduce_files<decltype(value)>(arguments); });
+      });
 }

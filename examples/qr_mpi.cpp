@@ -26,7 +26,8 @@ bool sum_is_right(int rank, int world) {
   // A constant block loses nothing to quantization.
   const float expected = static_cast<float>(world * (world + 1)) / 2;
   std::printf("rank %d: 1 + ... + %d = %g\n", rank, world, qr::to_float(sums[0]));
-  return std::all_of(sums.begin(), sums.end(), [&](qr::Bfloat16 sum) { return qr::to_float(sum) == expected; });
+  return std::all_of(sums.begin(), sums.end(),
+                     [&](qr::Bfloat16 sum) { return qr::to_float(sum) == expected; });
 }
 
 }  // namespace

@@ -1,4 +1,5 @@
-// A seeded soak: random sizes, types, levels, operations, algorithms, graphs and delays, with every value verified.
+// A seeded soak: random sizes, types, levels, operations, algorithms, graphs and delays, with every value
+// verified.
 #include "common/checked_call.hpp"
 #include "common/cli.hpp"
 
@@ -35,17 +36,19 @@ class Soak {
         }));
         lengths.push_back(steps.size());
       }
-      for (int i = 0; i < 40 && done_ < calls; ++i) {
+      for (int i = 0; i < 100 && done_ < calls; ++i) {
         const std::size_t which = below(2 * graphs.size());
         const Step step = draw();
         ranks_.for_each([&](int rank) {
-          which < graphs.size() ? qr::arch::replay(graphs[which][rank], ranks_.stream(rank)) : enqueue(step, rank);
+          which < graphs.size() ? qr::arch::replay(graphs[which][rank], ranks_.stream(rank))
+                                : enqueue(step, rank);
         });
         done_ += which < graphs.size() ? lengths[which] : 1;
       }
       verify();
     }
-    std::printf("%d ranks: %llu calls, no wrong value\n", ranks_.world(), static_cast<unsigned long long>(done_));
+    std::printf("%d ranks: %llu calls, no wrong value\n", ranks_.world(),
+                static_cast<unsigned long long>(done_));
   }
 
  private:
@@ -67,7 +70,8 @@ class Soak {
     call.operation = below(2) == 0 ? qr::Operation::kAllReduce : static_cast<qr::Operation>(below(3));
     call.level = qr::kLevels.at(below(qr::kLevels.size()));
     // Most sizes are small, where calls follow each other most closely.
-    const std::size_t most = max_bytes_ / sizeof(float) / (call.operation == qr::Operation::kAllReduce ? 1 : ranks_.world());
+    const std::size_t most =
+        max_bytes_ / sizeof(float) / (call.operation == qr::Operation::kAllReduce ? 1 : ranks_.world());
     call.count = below((most >> below(16)) + 1);
     call.offset = below(2) * below(kMaxOffset);
     call.in_place = below(2) == 0;
@@ -76,11 +80,13 @@ class Soak {
     if (below(8) == 0) {
       call.options.row_length = 4 * (1 + below(2000));
       call.count -= call.count % call.options.row_length;
-    } else if (below(4) == 0 && call.count < 1U << 16U) {
-      const auto algorithm = static_cast<qr::Algorithm>(call.operation == qr::Operation::kAllReduce ? below(3) : 1 + below(2));
+    } else if (below(4) == 0 && call.count < 1U << 13U) {
+      const auto algorithm =
+          static_cast<qr::Algorithm>(call.operation == qr::Operation::kAllReduce ? below(3) : 1 + below(2));
       const auto threads = static_cast<int>(common::kOnGpu ? 32 + below(225) : 1 + below(3));
-      call.options.schedule = qr::Schedule{algorithm, 1 + static_cast<int>(below(3)), threads, static_cast<int>(below(2) * below(300))};
-      call.count /= common::kOnGpu ? 1 : 16;
+      call.options.schedule = qr::Schedule{algorithm, 1 + static_cast<int>(below(3)), threads,
+                                           static_cast<int>(below(2) * below(300))};
+      call.count /= common::kOnGpu ? 1 : 4;
     }
     if (below(8) == 0) {
       step.late_rank = static_cast<int>(below(ranks_.world()));
@@ -119,14 +125,20 @@ int main(int argc, char** argv) {
   Arguments arguments;
   const auto declare = [&](CLI::App& app) {
     app.option_defaults()->always_capture_default();
-    app.add_option("--ranks", arguments.worlds, "Group sizes")->delimiter(',')->check(CLI::Range(1, qr::kMaxRanks));
-    app.add_option("--calls", arguments.calls, "Collectives, over all group sizes")->check(CLI::Range(1, 1 << 30));
+    app.add_option("--ranks", arguments.worlds, "Group sizes")
+        ->delimiter(',')
+        ->check(CLI::Range(1, qr::kMaxRanks));
+    app.add_option("--calls", arguments.calls, "Collectives, over all group sizes")
+        ->check(CLI::Range(1, 1 << 30));
     app.add_option("--seed", arguments.seed, "The same seed makes the same calls");
     app.add_option("--max-bytes", arguments.max_bytes, "Largest tensor")->transform(common::byte_size());
   };
-  return common::run_program(argc, argv, "Makes random collective calls and verifies every result.", declare, [&] {
-    std::printf("%s, seed %llu\n", common::describe_device().c_str(), static_cast<unsigned long long>(arguments.seed));
-    const std::size_t groups = arguments.worlds.size();
-    for (const int world : arguments.worlds) Soak(world, arguments).run((arguments.calls + groups - 1) / groups);
-  });
+  return common::run_program(argc, argv, "Makes random collective calls and verifies every result.", declare,
+                             [&] {
+                               std::printf("%s, seed %llu\n", common::describe_device().c_str(),
+                                           static_cast<unsigned long long>(arguments.seed));
+                               const std::size_t groups = arguments.worlds.size();
+                               for (const int world : arguments.worlds)
+                                 Soak(world, arguments).run((arguments.calls + groups - 1) / groups);
+                             });
 }

@@ -48,15 +48,18 @@ TEST_CASE("all 65,536 patterns arrive, -0 and subnormals and NaNs among them") {
     Bits joined = all;
     joined.insert(joined.end(), minus_zeros.begin(), minus_zeros.end());
     joined.insert(joined.end(), ones.begin(), ones.end());
-    CHECK(joined == run({all, minus_zeros, ones}, joined.size(), algorithm, [&](auto& rank, auto in, auto out, auto... rest) {
-            rank.template all_gather<qr::Fp>(in, out, all.size(), rest...);
-          }));
+    CHECK(joined == run({all, minus_zeros, ones}, joined.size(), algorithm,
+                        [&](auto& rank, auto in, auto out, auto... rest) {
+                          rank.template all_gather<qr::Fp>(in, out, all.size(), rest...);
+                        }));
 
-    const Bits sums = run({minus_zeros, minus_zeros, all}, all.size(), algorithm, [&](auto& rank, auto in, auto out, auto... rest) {
-      rank.template all_reduce<qr::Fp>(in, out, all.size(), rest...);
-    });
+    const Bits sums = run({minus_zeros, minus_zeros, all}, all.size(), algorithm,
+                          [&](auto& rank, auto in, auto out, auto... rest) {
+                            rank.template all_reduce<qr::Fp>(in, out, all.size(), rest...);
+                          });
     const auto is_nan = [](qr::u16 bits) { return (bits & 0x7fffU) > 0x7c00; };
-    CHECK(std::equal(all.begin(), all.end(), sums.begin(), [&](auto a, auto b) { return a == b || (is_nan(a) && is_nan(b)); }));
+    CHECK(std::equal(all.begin(), all.end(), sums.begin(),
+                     [&](auto a, auto b) { return a == b || (is_nan(a) && is_nan(b)); }));
   }
 }
 
@@ -64,7 +67,9 @@ TEST_CASE("FP adds in rank order") {
   // In fp32, 2^15 + 2^-24 loses the small term, which any other order would keep.
   for (const auto algorithm : kAlgorithms) {
     const Bits sums = run({Bits(999, 0x7800), Bits(999, 0x0001), Bits(999, 0xf800)}, 999, algorithm,
-                          [](auto& rank, auto in, auto out, auto... rest) { rank.template all_reduce<qr::Fp>(in, out, 999, rest...); });
+                          [](auto& rank, auto in, auto out, auto... rest) {
+                            rank.template all_reduce<qr::Fp>(in, out, 999, rest...);
+                          });
     CHECK(sums == Bits(999, 0));
   }
 }

@@ -24,7 +24,8 @@ struct Case {
       const float size = std::min(std::exp2(exponents(random)), qr::kLargest<T>);
       blocks.push_back(Block::from([&](int i) {
         const float value = uniform(random);
-        const std::array kinds{value, i % 5 == 0 ? value : 0, std::abs(value), std::clamp(2 * value, -1.0F, 1.0F)};
+        const std::array kinds{value, i % 5 == 0 ? value : 0, std::abs(value),
+                               std::clamp(2 * value, -1.0F, 1.0F)};
         return size * kinds.at(n % 4);
       }));
     }
@@ -47,8 +48,8 @@ using Cast = qr::CastBf16ToFp16;
 
 }  // namespace
 
-#define INT_CASES                                                                                              \
-  Case<8, qr::Half>, Case<6, qr::Half>, Case<4, qr::Half>, Case<8, qr::Bfloat16>, Case<4, qr::Bfloat16>,       \
+#define INT_CASES                                                                                            \
+  Case<8, qr::Half>, Case<6, qr::Half>, Case<4, qr::Half>, Case<8, qr::Bfloat16>, Case<4, qr::Bfloat16>,     \
       Case<8, qr::Bfloat16, Cast>, Case<6, qr::Bfloat16, Cast>, Case<4, qr::Bfloat16, Cast>, Case<8, float>, \
       Case<5, float>, Case<3, float>
 
@@ -62,7 +63,8 @@ TEST_CASE_TEMPLATE("an Int codec keeps its error bound and stays in range, at an
     for (int i = 0; i < 32; ++i) {
       const double excess = std::abs(static_cast<double>(decoded[i]) - block[i]) - 0x1p-133;
       if (excess > 0) worst = std::max(worst, excess / magnitude);
-      if (!(std::abs(decoded[i]) <= qr::kLargest<typename C::T>) || (block[i] == 0 && decoded[i] != 0)) worst = INFINITY;
+      if (!(std::abs(decoded[i]) <= qr::kLargest<typename C::T>) || (block[i] == 0 && decoded[i] != 0))
+        worst = INFINITY;
     }
   }
   CHECK(worst <= C::Codec::kError);
@@ -88,7 +90,8 @@ TEST_CASE_TEMPLATE("zeros stay zeros, and a value that is not finite stays so", 
   for (const qr::u32 word : C::round_trip(typename C::Block{}).words.items) CHECK(word == 0);
   for (const float special : {INFINITY, -INFINITY, NAN, -NAN}) {
     for (int at = 0; at < 32; ++at) {
-      const auto block = C::Block::from([&](int i) { return i == at ? special : static_cast<float>(i - 16); });
+      const auto block =
+          C::Block::from([&](int i) { return i == at ? special : static_cast<float>(i - 16); });
       CHECK_FALSE(std::isfinite(C::round_trip(block)[at]));
     }
   }
@@ -100,11 +103,13 @@ TEST_CASE_TEMPLATE("the device gives the host's bits", C, INT_CASES) {
   const common::Buffer<typename C::Block> inputs(blocks, stream.get());
   const common::Buffer<typename C::Packet> packets(blocks.size());
   const common::Buffer<qr::Values<float, 32>> decoded(blocks.size());
-  common::for_each_index(blocks.size(), stream.get(), typename C::OnDevice{inputs.data(), packets.data(), decoded.data()});
+  common::for_each_index(blocks.size(), stream.get(),
+                         typename C::OnDevice{inputs.data(), packets.data(), decoded.data()});
 
   std::vector<typename C::Packet> host_packets;
   std::vector<qr::Values<float, 32>> host_decoded;
-  for (const auto& block : blocks) host_decoded.push_back(C::Codec::decode(host_packets.emplace_back(C::Codec::encode(block))));
+  for (const auto& block : blocks)
+    host_decoded.push_back(C::Codec::decode(host_packets.emplace_back(C::Codec::encode(block))));
   CHECK(common::same_bits(packets.read(stream.get()), host_packets));
   CHECK(common::same_bits(decoded.read(stream.get()), host_decoded));
 }

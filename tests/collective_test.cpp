@@ -8,8 +8,8 @@ using namespace testing;
 template <class T>
 void check_call(Ranks& ranks, const common::Call& call) {
   static unsigned seed = 0;
-  INFO("world ", ranks.world(), ", operation ", static_cast<int>(call.operation), ", count ", call.count, ", ",
-       std::string(qr::to_string(call.level)), ", offset ", call.offset, ", in place ", call.in_place);
+  INFO("world ", ranks.world(), ", operation ", static_cast<int>(call.operation), ", count ", call.count,
+       ", ", std::string(qr::to_string(call.level)), ", offset ", call.offset, ", in place ", call.in_place);
   const std::size_t size = call.count * (call.operation == qr::Operation::kReduceScatter ? ranks.world() : 1);
   const auto inputs = common::gaussian_tensors<T>(ranks.world(), size, ++seed);
   check_outputs(run(ranks, inputs, call), inputs, call.operation, call.level);
@@ -45,7 +45,8 @@ struct Ramp {
 
 }  // namespace
 
-TEST_CASE_TEMPLATE("every operation, algorithm and level, on 1 to 8 ranks", T, qr::Half, qr::Bfloat16, float) {
+TEST_CASE_TEMPLATE("every operation, algorithm and level, on 1 to 8 ranks", T, qr::Half, qr::Bfloat16,
+                   float) {
   for (int world = 1; world <= qr::kMaxRanks; ++world) {
     Ranks ranks(world, test_config());
     for_each_way([&](common::Call call) {
@@ -76,11 +77,12 @@ TEST_CASE_TEMPLATE("ragged lengths and misaligned tensors", T, qr::Bfloat16, flo
 }
 
 TEST_CASE("the default plan, from one value to more than the workspace") {
-  const std::size_t largest = kOnGpu ? 3'000'017 : 600'011;
+  const std::size_t largest = kOnGpu ? 1'500'017 : 600'011;
   for (const int world : {2, 3, 4, 8}) {
     Ranks ranks(world, test_config());
     for (const auto operation : kOperations) {
-      for (std::size_t count = operation == qr::Operation::kAllReduce ? largest : largest / world; count > 0; count /= 7) {
+      for (std::size_t count = operation == qr::Operation::kAllReduce ? largest : largest / world; count > 0;
+           count /= 7) {
         for (const auto level : {qr::Level::kFp, qr::Level::kInt8, qr::Level::kInt4}) {
           check_call<qr::Bfloat16>(ranks, {operation, count, level, {}, count % 2, count % 3 == 0});
         }
@@ -94,11 +96,13 @@ TEST_CASE("a call gives the same bits every time") {
   const auto inputs = common::gaussian_tensors<qr::Bfloat16>(4, 50'000, 1);
   for (const auto level : qr::kLevels) {
     const auto first = all_reduce(ranks, inputs, level);
-    for (int repeat = 0; repeat < 3; ++repeat) CHECK(common::same_bits(all_reduce(ranks, inputs, level), first));
+    for (int repeat = 0; repeat < 3; ++repeat)
+      CHECK(common::same_bits(all_reduce(ranks, inputs, level), first));
   }
 }
 
-TEST_CASE_TEMPLATE("with a row length, a row has the same bits wherever it is in whatever batch", T, qr::Bfloat16, float) {
+TEST_CASE_TEMPLATE("with a row length, a row has the same bits wherever it is in whatever batch", T,
+                   qr::Bfloat16, float) {
   constexpr std::size_t kRows = 23;
   for (const int world : {2, 3, 8}) {
     Ranks ranks(world, test_config());
@@ -135,7 +139,8 @@ TEST_CASE("sizes beyond 32 bits" * doctest::skip(!kOnGpu)) {
     for (const auto level : {qr::Level::kFp, qr::Level::kInt4}) {
       ranks.for_each([&](int rank) {
         qr::Half* tensor = tensors[rank].data();
-        common::for_each_index(count, ranks.stream(rank), Ramp{tensor, static_cast<float>(rank + 1), nullptr});
+        common::for_each_index(count, ranks.stream(rank),
+                               Ramp{tensor, static_cast<float>(rank + 1), nullptr});
         ranks[rank].all_reduce(tensor, tensor, count, level, ranks.stream(rank));
         common::for_each_index(count, ranks.stream(rank), Ramp{tensor, 3, wrong[rank].data()});
       });

@@ -11,7 +11,8 @@ double value_by_definition(qr::u32 bits) {
   const int bias = qr::kIsHalf<T> ? 15 : 127;
   const auto exponent = static_cast<int>((bits & 0x7fffU) >> fraction_bits);
   const double fraction = std::ldexp(bits & ((1U << fraction_bits) - 1), -fraction_bits);
-  return (bits >= 0x8000U ? -1 : 1) * std::ldexp(exponent == 0 ? fraction : 1 + fraction, std::max(exponent, 1) - bias);
+  return (bits >= 0x8000U ? -1 : 1) *
+         std::ldexp(exponent == 0 ? fraction : 1 + fraction, std::max(exponent, 1) - bias);
 }
 
 template <class T>
@@ -37,13 +38,15 @@ TEST_CASE_TEMPLATE("every value converts exactly, and every tie rounds to even",
   for (const qr::u32 sign : {0U, 0x8000U}) {
     for (qr::u32 bits = sign; bits < sign + kInfinity<T>; ++bits) {
       const auto value = static_cast<float>(value_by_definition<T>(bits));
-      const auto tie = static_cast<float>((value_by_definition<T>(bits) + value_by_definition<T>(bits + 1)) / 2);
+      const auto tie =
+          static_cast<float>((value_by_definition<T>(bits) + value_by_definition<T>(bits + 1)) / 2);
       inputs.insert(inputs.end(), {value, std::nextafter(tie, 0.0F), tie, std::nextafter(tie, tie * 2)});
       expected.insert(expected.end(), {bits, bits, bits + bits % 2, bits + 1});
     }
   }
   const std::size_t numbers = inputs.size();
-  for (const qr::u32 nan : {0x7f800001U, 0x7fc00000U, 0x7fffffffU, 0xff800001U, 0xffffffffU}) inputs.push_back(bit_cast<float>(nan));
+  for (const qr::u32 nan : {0x7f800001U, 0x7fc00000U, 0x7fffffffU, 0xff800001U, 0xffffffffU})
+    inputs.push_back(bit_cast<float>(nan));
 
   const auto stream = qr::arch::make_stream();
   const common::Buffer<float> from(inputs, stream.get());
@@ -60,8 +63,10 @@ TEST_CASE_TEMPLATE("every value converts exactly, and every tie rounds to even",
       wrong += std::isnan(widened[i]) && std::isnan(qr::to_float(on_host)) ? 0 : 1;
       continue;
     }
-    const double value = (expected[i] & 0x7fffU) == kInfinity<T> ? inputs[i] * INFINITY : value_by_definition<T>(expected[i]);
-    wrong += bit_cast<qr::u16>(on_host) == expected[i] && bit_cast<qr::u16>(narrowed[i]) == expected[i] ? 0 : 1;
+    const double value =
+        (expected[i] & 0x7fffU) == kInfinity<T> ? inputs[i] * INFINITY : value_by_definition<T>(expected[i]);
+    wrong +=
+        bit_cast<qr::u16>(on_host) == expected[i] && bit_cast<qr::u16>(narrowed[i]) == expected[i] ? 0 : 1;
     wrong += qr::to_float(on_host) == value && widened[i] == value ? 0 : 1;
   }
   CHECK(wrong == 0);

@@ -24,8 +24,10 @@ struct Fixture {
   explicit Fixture(int world, const qr::Config& config = test_config())
       : ranks(world, config), tensors(ranks.upload(constant_tensors<T>(world, kCount * world, 1))) {}
 
-  void reduce(int rank, const qr::Options& options = {}, std::size_t count = kCount, qr::Level level = qr::Level::kInt4) {
-    ranks[rank].all_reduce(tensors[rank].data(), tensors[rank].data(), count, level, ranks.stream(rank), options);
+  void reduce(int rank, const qr::Options& options = {}, std::size_t count = kCount,
+              qr::Level level = qr::Level::kInt4) {
+    ranks[rank].all_reduce(tensors[rank].data(), tensors[rank].data(), count, level, ranks.stream(rank),
+                           options);
   }
 
   /// The rank's call ended with NaN, and its next one throws.
@@ -36,7 +38,9 @@ struct Fixture {
   }
 };
 
-std::ptrdiff_t open_files() { return std::distance(std::filesystem::directory_iterator("/proc/self/fd"), {}); }
+std::ptrdiff_t open_files() {
+  return std::distance(std::filesystem::directory_iterator("/proc/self/fd"), {});
+}
 
 }  // namespace
 
@@ -61,7 +65,9 @@ TEST_CASE("a failure in a graph shows without a device sync, and later replays g
   const auto graphs = group.ranks.capture([&](int rank) { group.reduce(rank); });
   qr::arch::replay(graphs[0], group.ranks.stream(0));
   const auto start = Clock::now();
-  while (error_of([&] { group.ranks[0].check(); }).code() == qr::ErrorCode::kNone && seconds_since(start) < 30) std::this_thread::yield();
+  while (error_of([&] { group.ranks[0].check(); }).code() == qr::ErrorCode::kNone &&
+         seconds_since(start) < 30)
+    std::this_thread::yield();
   check_error(qr::ErrorCode::kTimeout, "rank 1", [&] { group.ranks[0].check(); });
 
   group.tensors[0].write(constant_tensors<T>(1, kCount, 1)[0], group.ranks.stream(0));
@@ -74,7 +80,8 @@ TEST_CASE("ranks that disagree all get an error, long before the timeout") {
   const std::vector<std::pair<std::string, Deviation>> deviations{
       {"count", [](Fixture& group, const qr::Options& options) { group.reduce(1, options, kCount - 8); }},
       {"empty", [](Fixture& group, const qr::Options& options) { group.reduce(1, options, 0); }},
-      {"level", [](Fixture& group, const qr::Options& options) { group.reduce(1, options, kCount, qr::Level::kInt8); }},
+      {"level", [](Fixture& group,
+                   const qr::Options& options) { group.reduce(1, options, kCount, qr::Level::kInt8); }},
       {"dtype",
        [](Fixture& group, const qr::Options& options) {
          auto* data = reinterpret_cast<qr::Half*>(group.tensors[1].data());
@@ -83,7 +90,8 @@ TEST_CASE("ranks that disagree all get an error, long before the timeout") {
       {"operation",
        [](Fixture& group, const qr::Options& /*options*/) {
          T* data = group.tensors[1].data();
-         group.ranks[1].all_gather<qr::Int<4>>(data + kCount, data, kCount, group.ranks.stream(1), pinned(qr::Algorithm::kPipelined));
+         group.ranks[1].all_gather<qr::Int<4>>(data + kCount, data, kCount, group.ranks.stream(1),
+                                               pinned(qr::Algorithm::kPipelined));
        }},
       {"protocol",
        [](Fixture& group, const qr::Options& options) {
@@ -107,7 +115,8 @@ TEST_CASE("ranks that disagree all get an error, long before the timeout") {
       for (const int rank : {0, 2}) group.reduce(rank, pinned(algorithm));
       deviation.second(group, pinned(algorithm));
       group.ranks.synchronize();
-      for (const int rank : {0, 2}) group.check_failed(rank, qr::ErrorCode::kMismatch, "made different calls");
+      for (const int rank : {0, 2})
+        group.check_failed(rank, qr::ErrorCode::kMismatch, "made different calls");
       check_error(qr::ErrorCode::kMismatch, "made different calls", [&] { group.ranks[1].check(); });
     }
   }
@@ -126,7 +135,8 @@ TEST_CASE("abort ends every rank's wait, whether the aborting rank is waiting or
       Fixture group(3);
       for (const int rank : {0, 1}) group.reduce(rank, pinned(algorithm));
       std::async(std::launch::async, [&] { group.ranks[aborter].abort(); }).get();
-      for (const int rank : {0, 1}) group.check_failed(rank, qr::ErrorCode::kAborted, "rank " + std::to_string(aborter) + " aborted");
+      for (const int rank : {0, 1})
+        group.check_failed(rank, qr::ErrorCode::kAborted, "rank " + std::to_string(aborter) + " aborted");
     }
   }
 }
@@ -135,8 +145,9 @@ TEST_CASE("two kernels of one rank at once are refused") {
   Fixture group(2);
   const auto graphs = group.ranks.capture([&](int rank) { group.reduce(rank); });
   const auto other = qr::arch::make_stream();
+  const auto again = group.ranks.capture([&](int rank) { group.reduce(rank); });
   qr::arch::replay(graphs[0], other.get());
-  group.reduce(0);
+  qr::arch::replay(again[0], group.ranks.stream(0));
   qr::arch::synchronize(other.get());
   group.check_failed(0, qr::ErrorCode::kOverlap, "at once");
 }
@@ -158,7 +169,8 @@ TEST_CASE("a call in flight when its communicator closes still finishes") {
   Fixture group(2);
   for (const int rank : {0, 1}) group.reduce(rank);
   for (const int rank : {0, 1}) group.ranks[rank].close();
-  CHECK(common::same_bits(group.tensors[0].read(group.ranks.stream(0), 0, kCount), constant_tensors<T>(1, kCount, 2)[0]));
+  CHECK(common::same_bits(group.tensors[0].read(group.ranks.stream(0), 0, kCount),
+                          constant_tensors<T>(1, kCount, 2)[0]));
 }
 
 TEST_CASE("a hundred groups come and go without leaking") {

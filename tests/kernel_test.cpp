@@ -26,14 +26,19 @@ struct SignCodec {
 
   static QR_HOST_DEVICE qr::Values<float, kValues> decode(const qr::Packet<kBytes>& packet, float weight) {
     const float size = magnitude(packet) * weight;
-    return qr::Values<float, kValues>::from([&](int i) { return (packet.words[1] >> i & 1U) != 0 ? -size : size; });
+    return qr::Values<float, kValues>::from(
+        [&](int i) { return (packet.words[1] >> i & 1U) != 0 ? -size : size; });
   }
 
-  static QR_HOST_DEVICE float magnitude(const qr::Packet<kBytes>& packet) { return qr::detail::bit_cast<float>(packet.words[0]); }
+  static QR_HOST_DEVICE float magnitude(const qr::Packet<kBytes>& packet) {
+    return qr::detail::bit_cast<float>(packet.words[0]);
+  }
 };
 
 /// What thread `id` of a rank holds. Every codec carries it, and its sums, without loss.
-QR_HOST_DEVICE float held(int id, int i, int factor) { return static_cast<float>((i == 0 ? -8 : (id + i) % 16 - 8) * factor); }
+QR_HOST_DEVICE float held(int id, int i, int factor) {
+  return static_cast<float>((i == 0 ? -8 : (id + i) % 16 - 8) * factor);
+}
 
 /// Several collectives in a row, each of which checks its result.
 template <class Codec, int N>
@@ -64,7 +69,8 @@ QR_KERNEL void QR_LAUNCH_BOUNDS(1024, 1) in_registers(QR_ARGUMENT qr::View view,
 
 /// output = all_reduce(2 * input) + 1.
 template <bool Pipelined>
-QR_KERNEL void QR_LAUNCH_BOUNDS(512, 1) fused(QR_ARGUMENT qr::View view, const float* input, float* output, qr::i64 count) {
+QR_KERNEL void QR_LAUNCH_BOUNDS(512, 1)
+    fused(QR_ARGUMENT qr::View view, const float* input, float* output, qr::i64 count) {
   qr::Channel channel(view, qr::block_shared<qr::ChannelStorage>());
   const qr::Partition partition(qr::Operation::kAllReduce, count, view.world());
   const auto load = [&](const auto& span) {
@@ -84,7 +90,9 @@ QR_KERNEL void QR_LAUNCH_BOUNDS(512, 1) fused(QR_ARGUMENT qr::View view, const f
   }
 }
 
-QR_KERNEL void idle(QR_ARGUMENT qr::View view) { const qr::Channel channel(view, qr::block_shared<qr::ChannelStorage>()); }
+QR_KERNEL void idle(QR_ARGUMENT qr::View view) {
+  const qr::Channel channel(view, qr::block_shared<qr::ChannelStorage>());
+}
 
 /// A group whose memory the test owns and maps.
 struct OwnGroup {
@@ -97,25 +105,33 @@ struct OwnGroup {
   explicit OwnGroup(int world) : monitors(world) {
     for (int rank = 0; rank < world; ++rank) {
       workspaces.push_back(memory.emplace_back(qr::allocate_workspace(config)).get());
-      qr::initialize_workspace(workspaces[rank], rank, world, config, streams.emplace_back(qr::arch::make_stream()).get());
+      qr::initialize_workspace(workspaces[rank], rank, world, config,
+                               streams.emplace_back(qr::arch::make_stream()).get());
     }
   }
 
-  qr::View view(int rank) { return qr::make_view(rank, workspaces, monitors[rank], config, streams[rank].get()); }
+  qr::View view(int rank) {
+    return qr::make_view(rank, workspaces, monitors[rank], config, streams[rank].get());
+  }
 };
 
 }  // namespace
 
 TEST_CASE("own_kernel: values in registers, in blocks of any shape") {
-  const std::array kernels{in_registers<qr::Fp, 4>, in_registers<qr::Fp, 24>, in_registers<qr::Int<4>, 32>, in_registers<qr::Int<8>, 6>};
+  const std::array kernels{in_registers<qr::Fp, 4>, in_registers<qr::Fp, 24>, in_registers<qr::Int<4>, 32>,
+                           in_registers<qr::Int<8>, 6>};
   for (const int world : {1, 2, 3, 7}) {
     Ranks ranks(world, test_config());
     const auto wrong = ranks.upload(Tensors<qr::u32>(world, {0}));
     for (const auto kernel : kernels) {
-      for (const qr::Dim3 block : kOnGpu ? std::vector<qr::Dim3>{{33}, {16, 6}, {1024}} : std::vector<qr::Dim3>{{1}, {2, 2}}) {
+      for (const qr::Dim3 block :
+           kOnGpu ? std::vector<qr::Dim3>{{33}, {16, 6}, {1024}} : std::vector<qr::Dim3>{{1}, {2, 2}}) {
         int blocks = 0;
-        ranks.for_each([&](int rank) { blocks = std::min(qr::max_blocks(ranks.view(rank), kernel, block), 3); });
-        ranks.for_each([&](int rank) { qr::launch(kernel, blocks, block, ranks.stream(rank), ranks.view(rank), wrong[rank].data()); });
+        ranks.for_each(
+            [&](int rank) { blocks = std::min(qr::max_blocks(ranks.view(rank), kernel, block), 3); });
+        ranks.for_each([&](int rank) {
+          qr::launch(kernel, blocks, block, ranks.stream(rank), ranks.view(rank), wrong[rank].data());
+        });
         ranks.finish();
         CHECK(ranks.download(wrong) == Tensors<qr::u32>(world, {0}));
       }
@@ -132,7 +148,8 @@ TEST_CASE("own_kernel: load and store functors over many tiles, between built-in
   const auto tensors = common::gaussian_tensors<float>(kWorld, count, 5);
   const auto inputs = ranks.upload(tensors);
   std::vector<float> expected(count);
-  for (std::size_t i = 0; i < count; ++i) expected[i] = 2 * (tensors[0][i] + tensors[1][i] + tensors[2][i]) + 1;
+  for (std::size_t i = 0; i < count; ++i)
+    expected[i] = 2 * (tensors[0][i] + tensors[1][i] + tensors[2][i]) + 1;
 
   for (const auto kernel : {fused<true>, fused<false>}) {
     const auto outputs = ranks.upload(constant_tensors<float>(kWorld, count, NAN));
@@ -142,8 +159,10 @@ TEST_CASE("own_kernel: load and store functors over many tiles, between built-in
       blocks = qr::max_blocks(ranks.view(rank), kernel, block);
     });
     ranks.for_each([&](int rank) {
-      checkers[rank].enqueue<T>(ranks[rank], {qr::Operation::kAllReduce, 5000, qr::Level::kInt4, {}}, ranks.stream(rank));
-      qr::launch(kernel, blocks, block, ranks.stream(rank), ranks.view(rank), inputs[rank].data(), outputs[rank].data(), count);
+      checkers[rank].enqueue<T>(ranks[rank], {qr::Operation::kAllReduce, 5000, qr::Level::kInt4, {}},
+                                ranks.stream(rank));
+      qr::launch(kernel, blocks, block, ranks.stream(rank), ranks.view(rank), inputs[rank].data(),
+                 outputs[rank].data(), count);
       qr::launch(idle, 1, block, ranks.stream(rank), ranks.view(rank));
     });
     ranks.finish();
@@ -155,7 +174,8 @@ TEST_CASE("own_kernel: load and store functors over many tiles, between built-in
 TEST_CASE("own_kernel: a grid larger than the workspace fails promptly by name") {
   Ranks ranks(1, test_config());
   const int blocks = ranks.view(0).layout.channels + 1;
-  check_error(qr::ErrorCode::kInvalidArgument, "grid", [&] { qr::launch(idle, blocks, 8, ranks.stream(0), ranks.view(0)); });
+  check_error(qr::ErrorCode::kInvalidArgument, "grid",
+              [&] { qr::launch(idle, blocks, 8, ranks.stream(0), ranks.view(0)); });
   qr::arch::launch(idle, blocks, 8, ranks.stream(0), false, ranks.view(0));
   check_error(qr::ErrorCode::kCapacity, "more blocks than", [&] { ranks.finish(); });
 }
@@ -174,9 +194,12 @@ TEST_CASE("own_codec: works in every collective") {
     const auto halves = ranks.allocate<T>(3 * kCount);
     ranks.for_each([&](int rank) {
       T* own_piece = halves[rank].data() + rank * kCount;
-      ranks[rank].all_reduce<SignCodec>(inputs[rank].data(), direct[rank].data(), 3 * kCount, ranks.stream(rank), pinned(algorithm));
-      ranks[rank].reduce_scatter<SignCodec>(inputs[rank].data(), own_piece, kCount, ranks.stream(rank), pinned(algorithm));
-      ranks[rank].all_gather<SignCodec>(own_piece, halves[rank].data(), kCount, ranks.stream(rank), pinned(algorithm));
+      ranks[rank].all_reduce<SignCodec>(inputs[rank].data(), direct[rank].data(), 3 * kCount,
+                                        ranks.stream(rank), pinned(algorithm));
+      ranks[rank].reduce_scatter<SignCodec>(inputs[rank].data(), own_piece, kCount, ranks.stream(rank),
+                                            pinned(algorithm));
+      ranks[rank].all_gather<SignCodec>(own_piece, halves[rank].data(), kCount, ranks.stream(rank),
+                                        pinned(algorithm));
     });
     ranks.finish();
     for (const auto& output : ranks.download(direct)) CHECK(common::same_bits(output, signs(7, 3 * kCount)));
@@ -193,7 +216,8 @@ TEST_CASE("own_communicator: ready kernels over a bare view") {
   for (int rank = 0; rank < 3; ++rank) buffers.emplace_back(tensors[rank], group.streams[rank].get());
   for (int rank = 0; rank < 3; ++rank) {
     qr::self_test(views[rank], group.streams[rank].get());
-    qr::all_reduce<qr::Int<6>, qr::CastBf16ToFp16>(views[rank], buffers[rank].data(), buffers[rank].data(), 70'001, group.streams[rank].get());
+    qr::all_reduce<qr::Int<6>, qr::CastBf16ToFp16>(views[rank], buffers[rank].data(), buffers[rank].data(),
+                                                   70'001, group.streams[rank].get());
   }
   Tensors<T> outputs;
   for (int rank = 0; rank < 3; ++rank) {
@@ -215,11 +239,14 @@ TEST_CASE("own_communicator: a bare view can be aborted") {
 
 TEST_CASE("own_communicator: unfit workspaces are refused by name") {
   OwnGroup group(2);
-  const auto refused = [](const char* words, auto action) { check_error(qr::ErrorCode::kInvalidArgument, words, action); };
+  const auto refused = [](const char* words, auto action) {
+    check_error(qr::ErrorCode::kInvalidArgument, words, action);
+  };
   qr::Config larger = group.config;
   larger.workspace_bytes *= 2;
   refused("null", [&] { qr::verify_workspace(nullptr); });
-  refused("aligned", [&] { qr::verify_workspace(static_cast<char*>(group.workspaces[0]) + 8, group.config); });
+  refused("aligned",
+          [&] { qr::verify_workspace(static_cast<char*>(group.workspaces[0]) + 8, group.config); });
   refused("but needs", [&] { qr::verify_workspace(group.workspaces[0], larger); });
   if (kOnGpu) {
     alignas(128) static std::array<char, 128> ordinary;
@@ -244,5 +271,6 @@ TEST_CASE("own_communicator: the self-test catches a mapping that leads nowhere"
   views[0].workspaces[1] = static_cast<std::byte*>(elsewhere.get());
   for (int rank = 0; rank < 2; ++rank) qr::self_test(views[rank], group.streams[rank].get());
   qr::arch::synchronize_device();
-  for (const qr::View& view : views) check_error(qr::ErrorCode::kTimeout, "timed out", [&] { qr::check(view); });
+  for (const qr::View& view : views)
+    check_error(qr::ErrorCode::kTimeout, "timed out", [&] { qr::check(view); });
 }

@@ -35,7 +35,8 @@ Tensors<T> draw(const std::string& distribution, int world, double magnitude) {
 void quantize(std::vector<double>& values, int bits) {
   const double half_range = std::exp2(bits - 1);
   for (auto block = values.begin(); block != values.end(); block += 32) {
-    const double peak = *std::max_element(block, block + 32, [](double a, double b) { return std::abs(a) < std::abs(b); });
+    const double peak =
+        *std::max_element(block, block + 32, [](double a, double b) { return std::abs(a) < std::abs(b); });
     const double scale = qr::to_float(qr::from_float<qr::Bfloat16>(static_cast<float>(-peak / half_range)));
     std::transform(block, block + 32, block, [&](double value) {
       return scale == 0 ? 0 : std::clamp(std::nearbyint(value / scale), -half_range, half_range - 1) * scale;
@@ -76,10 +77,12 @@ void for_each_variant(const Levels& levels, Visit visit) {
 
 }  // namespace
 
-TEST_CASE_TEMPLATE("no more error than the usual scheme, on any distribution", T, qr::Half, qr::Bfloat16, float) {
+TEST_CASE_TEMPLATE("no more error than the usual scheme, on any distribution", T, qr::Half, qr::Bfloat16,
+                   float) {
   for (const int world : {2, 8}) {
     Ranks ranks(world, test_config());
-    for (const std::string distribution : {"gaussian", "student", "outlier channels", "log-normal", "spikes", "offset"}) {
+    for (const std::string distribution :
+         {"gaussian", "student", "outlier channels", "log-normal", "spikes", "offset"}) {
       const auto tensors = draw<T>(distribution, world, 1);
       for (const auto level : kIntLevels) {
         const double usual = usual_error(tensors, bits_of(level));
@@ -88,7 +91,8 @@ TEST_CASE_TEMPLATE("no more error than the usual scheme, on any distribution", T
           INFO(distribution, ", world ", world, ", ", std::string(qr::to_string(level)), ", cast ", cast);
           qr::Options options;
           options.cast = cast;
-          CHECK(common::relative_error(all_reduce(ranks, tensors, level, options), common::exact_sum(tensors)) <= 1.02 * usual);
+          CHECK(common::relative_error(all_reduce(ranks, tensors, level, options),
+                                       common::exact_sum(tensors)) <= 1.02 * usual);
         }
       }
     }
@@ -124,7 +128,8 @@ TEST_CASE("bf16 keeps its range beyond fp16's") {
   });
 }
 
-TEST_CASE_TEMPLATE("quantization never overflows, and never hides a real overflow", T, qr::Half, qr::Bfloat16, float) {
+TEST_CASE_TEMPLATE("quantization never overflows, and never hides a real overflow", T, qr::Half, qr::Bfloat16,
+                   float) {
   constexpr std::size_t kCount = 128 + 37;
   Ranks ranks(3, test_config());
   auto largest = constant_tensors<T>(3, kCount, 0);
@@ -144,24 +149,27 @@ TEST_CASE_TEMPLATE("quantization never overflows, and never hides a real overflo
     CHECK(count_violations(result, largest, level, true) == 0);
     CHECK(common::same_bits<T>({result.front()}, {result.back()}));  // A whole packet and a ragged one.
     CHECK(count_violations(all_reduce(ranks, close, level, options), close, level, true) == 0);
-    for (const T sum : all_reduce(ranks, constant_tensors<T>(3, kCount, qr::kLargest<T> * 0.45F), level, options)) {
+    for (const T sum :
+         all_reduce(ranks, constant_tensors<T>(3, kCount, qr::kLargest<T> * 0.45F), level, options)) {
       REQUIRE_FALSE(std::isfinite(qr::to_float(sum)));
     }
   });
 }
 
-TEST_CASE_TEMPLATE("a NaN or infinity spoils only its own block, and zero blocks stay zero", T, qr::Half, qr::Bfloat16, float) {
+TEST_CASE_TEMPLATE("a NaN or infinity spoils only its own block, and zero blocks stay zero", T, qr::Half,
+                   qr::Bfloat16, float) {
   Ranks ranks(3, test_config());
   auto clean = common::gaussian_tensors<T>(3, 128 * 6, 4);
   for (auto& tensor : clean) std::fill_n(tensor.begin() + 128, 128, qr::from_float<T>(0));
   auto spoiled = clean;
   std::vector<double> marks(clean[0].size());
   // On each rank, in its own shard and in others'.
-  for (const auto& [rank, at, value] : {std::tuple{0, 5, NAN}, {1, 300, INFINITY}, {2, 470, -INFINITY}, {0, 767, INFINITY}}) {
+  for (const auto& [rank, at, value] :
+       {std::tuple{0, 5, NAN}, {1, 300, INFINITY}, {2, 470, -INFINITY}, {0, 767, INFINITY}}) {
     spoiled[rank][at] = qr::from_float<T>(value);
     marks[at] = 1;
   }
-  const std::vector<double> in_marked_block = block_magnitudes<T>(marks);
+  const std::vector<double> in_marked_block = block_magnitudes(marks);
 
   for_each_variant(qr::kLevels, [&](qr::Level level, const qr::Options& options) {
     const auto expected = all_reduce(ranks, clean, level, options);
@@ -170,7 +178,8 @@ TEST_CASE_TEMPLATE("a NaN or infinity spoils only its own block, and zero blocks
     for (std::size_t i = 0; i < result.size(); ++i) {
       const float value = qr::to_float(result[i]);
       if (marks[i] != 0) wrong += std::isfinite(value) ? 1 : 0;
-      if ((level == qr::Level::kFp ? marks : in_marked_block)[i] == 0) wrong += value == qr::to_float(expected[i]) ? 0 : 1;
+      if ((level == qr::Level::kFp ? marks : in_marked_block)[i] == 0)
+        wrong += value == qr::to_float(expected[i]) ? 0 : 1;
     }
     CHECK(wrong == 0);
     CHECK(common::same_bits(piece(result, 1, 128), piece(clean[0], 1, 128)));

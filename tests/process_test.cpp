@@ -27,7 +27,8 @@ struct Process {
   void operator()(const void* mine, void* all, std::size_t bytes) const {
     std::memcpy(rendezvous->slots.at(rank).data(), mine, bytes);
     pthread_barrier_wait(&rendezvous->barrier);
-    for (int peer = 0; peer < world; ++peer) std::memcpy(static_cast<std::byte*>(all) + peer * bytes, rendezvous->slots.at(peer).data(), bytes);
+    for (int peer = 0; peer < world; ++peer)
+      std::memcpy(static_cast<std::byte*>(all) + peer * bytes, rendezvous->slots.at(peer).data(), bytes);
     pthread_barrier_wait(&rendezvous->barrier);
   }
 };
@@ -40,7 +41,8 @@ void expect(bool holds, const std::string& what) {
 template <class Action>
 void expect_error(qr::ErrorCode code, const std::string& words, Action action) {
   const qr::Error error = error_of(action);
-  expect(error.code() == code && std::string(error.what()).find(words) != std::string::npos, words + ", not: " + error.what());
+  expect(error.code() == code && std::string(error.what()).find(words) != std::string::npos,
+         words + ", not: " + error.what());
 }
 
 /// Returns each rank's wait status.
@@ -80,7 +82,9 @@ void expect_right_sums(qr::Communicator& communicator) {
       checker.enqueue<T>(communicator, {operation, count, qr::Level::kInt6, {}}, stream.get());
     }
   }
-  checker.enqueue<T>(communicator, {qr::Operation::kAllReduce, 200, qr::Level::kFp, pinned(qr::Algorithm::kOneShot)}, stream.get());
+  checker.enqueue<T>(communicator,
+                     {qr::Operation::kAllReduce, 200, qr::Level::kFp, pinned(qr::Algorithm::kOneShot)},
+                     stream.get());
   const common::Tally tally = checker.tally(stream.get());
   communicator.check();
   expect(tally.calls == 7 && tally.wrong == 0, "right sums");
@@ -117,11 +121,14 @@ TEST_CASE("ranks connect through exported handles, and close at different times"
 TEST_CASE("set-up fails on all ranks or none, and can be tried again") {
   CHECK(std::vector<int>{0, 0} == fork_ranks(2, [](const Process& process) {
           const auto connect = [&](const qr::AllGather& all_gather, const qr::Config& config) {
-            return [&, all_gather, config] { const qr::Communicator communicator(process.rank, process.world, all_gather, config); };
+            return [&, all_gather, config] {
+              const qr::Communicator communicator(process.rank, process.world, all_gather, config);
+            };
           };
           qr::Config unexportable = test_config();
           if (process.rank == 1) unexportable.memory = qr::Memory::kPinnedHost;
-          expect_error(qr::ErrorCode::kSetup, "failed on rank 1: could not export", connect(process, unexportable));
+          expect_error(qr::ErrorCode::kSetup, "failed on rank 1: could not export",
+                       connect(process, unexportable));
 
           qr::Config larger = test_config();
           larger.workspace_bytes <<= process.rank;
@@ -129,9 +136,12 @@ TEST_CASE("set-up fails on all ranks or none, and can be tried again") {
 
           const auto garbling = [&](const void* mine, void* all, std::size_t bytes) {
             process(mine, all, bytes);
-            if (process.rank == 1) std::memset(static_cast<std::byte*>(all) + offsetof(qr::detail::HandleContents, ipc), 0, sizeof(qr::arch::IpcHandle));
+            if (process.rank == 1)
+              std::memset(static_cast<std::byte*>(all) + offsetof(qr::detail::HandleContents, ipc), 0,
+                          sizeof(qr::arch::IpcHandle));
           };
-          expect_error(qr::ErrorCode::kSetup, "failed on rank 1: could not open", connect(garbling, test_config()));
+          expect_error(qr::ErrorCode::kSetup, "failed on rank 1: could not open",
+                       connect(garbling, test_config()));
 
           qr::Communicator communicator(process.rank, process.world, process, test_config());
           expect_right_sums(communicator);
@@ -150,7 +160,8 @@ TEST_CASE("when a process is killed, every survivor gets an error that names it 
               qr::arch::synchronize(stream.get());
               static_cast<void>(std::raise(SIGKILL));
             }
-            communicator.all_reduce(tensor.data(), tensor.data(), tensor.size(), qr::Level::kInt8, stream.get());
+            communicator.all_reduce(tensor.data(), tensor.data(), tensor.size(), qr::Level::kInt8,
+                                    stream.get());
           }
           expect(all_nan(tensor.read(stream.get())), "NaN");
           expect_error(qr::ErrorCode::kTimeout, "waiting for rank 1", [&] { communicator.check(); });

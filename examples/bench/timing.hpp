@@ -1,5 +1,6 @@
-// The timing method. Every rank captures a batch of calls in a graph and launches it twice. Events time rank 0's
-// second launch, by which time all ranks are under way. The result is the median of the repeats, for one call.
+// The timing method. Every rank captures a batch of calls in a graph and launches it twice. Events time rank
+// 0's second launch, by which time all ranks are under way. The result is the median of the repeats, for one
+// call.
 #pragma once
 
 #include "../common/elementwise.hpp"
@@ -54,7 +55,9 @@ inline Timing measure(const common::Ranks& ranks, const Method& method, int call
     enqueue(rank);
     graphs[rank] = qr::arch::end_capture(ranks.stream(rank));
   });
-  const auto batch = [&](int rank) { method.eager ? enqueue(rank) : qr::arch::replay(graphs[rank], ranks.stream(rank)); };
+  const auto batch = [&](int rank) {
+    method.eager ? enqueue(rank) : qr::arch::replay(graphs[rank], ranks.stream(rank));
+  };
 
   for_each_rank(ranks, method.threads, batch);
   ranks.finish();
@@ -71,7 +74,8 @@ inline Timing measure(const common::Ranks& ranks, const Method& method, int call
       start = qr::arch::record_event(ranks.stream(0));
       const auto before = std::chrono::steady_clock::now();
       batch(0);
-      host.push_back(std::chrono::duration<double, std::micro>(std::chrono::steady_clock::now() - before).count());
+      host.push_back(
+          std::chrono::duration<double, std::micro>(std::chrono::steady_clock::now() - before).count());
       stop = qr::arch::record_event(ranks.stream(0));
     });
     ranks.finish();
@@ -84,7 +88,8 @@ inline Timing measure(const common::Ranks& ranks, const Method& method, int call
   return {median(device), median(host)};
 }
 
-/// The bytes a microsecond that the current device moves each way, when one kernel reads and writes host memory.
+/// The bytes a microsecond that the current device moves each way, when one kernel reads and writes host
+/// memory.
 inline double host_link_rate() {
   constexpr std::size_t kBytes = 128U << 20U;
   const common::Ranks one(1);

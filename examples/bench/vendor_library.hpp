@@ -19,8 +19,10 @@ class VendorLibrary {
 
   /// Each rank needs its own host thread: the call may block until its peers have made theirs.
   template <class T>
-  void run(qr::Operation operation, int rank, const T* input, T* output, std::size_t count, qr::Stream stream) const {
-    const ncclDataType_t type = qr::kIsHalf<T> ? ncclFloat16 : (qr::kIsBfloat16<T> ? ncclBfloat16 : ncclFloat32);
+  void run(qr::Operation operation, int rank, const T* input, T* output, std::size_t count,
+           qr::Stream stream) const {
+    const ncclDataType_t type =
+        qr::kIsHalf<T> ? ncclFloat16 : (qr::kIsBfloat16<T> ? ncclBfloat16 : ncclFloat32);
     ncclComm_t communicator = communicators_[rank].get();
     if (operation == qr::Operation::kAllReduce) {
       check(ncclAllReduce(input, output, count, type, ncclSum, communicator, stream));
@@ -33,7 +35,8 @@ class VendorLibrary {
 
  private:
   static void check(ncclResult_t result) {
-    if (result != ncclSuccess) throw std::runtime_error(std::string(QR_VENDOR_LIBRARY ": ") + ncclGetErrorString(result));
+    if (result != ncclSuccess)
+      throw std::runtime_error(std::string(QR_VENDOR_LIBRARY ": ") + ncclGetErrorString(result));
   }
 
   std::vector<qr::arch::Owned<ncclComm_t, ncclCommDestroy>> communicators_;

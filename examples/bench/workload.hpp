@@ -13,7 +13,8 @@ template <class T>
 QR_DEVICE T sample(int rank, qr::i64 index) {
   const qr::u64 bits = qr::detail::hash(index, rank, 0, 0);
   const float radius = sqrtf(-2 * logf(static_cast<float>((bits >> 40U) + 1) * 0x1p-24F));
-  return qr::from_float<T>(radius * cosf(static_cast<float>(bits >> 16U & 0xffffffU) * (6.2831853F * 0x1p-24F)));
+  return qr::from_float<T>(radius *
+                           cosf(static_cast<float>(bits >> 16U & 0xffffffU) * (6.2831853F * 0x1p-24F)));
 }
 
 template <class T>
@@ -56,7 +57,8 @@ struct Compare {
   }
 };
 
-/// A pool of inputs and of outputs on each rank, through which calls rotate so that none finds its data in a cache.
+/// A pool of inputs and of outputs on each rank, through which calls rotate so that none finds its data in a
+/// cache.
 template <class T>
 class Workload {
  public:
@@ -81,11 +83,12 @@ class Workload {
   [[nodiscard]] T* output(int rank) const { return outputs_[rank].data(); }
 
   void spoil_outputs(std::size_t elements) const {
-    ranks_.for_each([&](int rank) { qr::arch::fill(output(rank), 0xff, elements * sizeof(T), ranks_.stream(rank)); });
+    ranks_.for_each(
+        [&](int rank) { qr::arch::fill(output(rank), 0xff, elements * sizeof(T), ranks_.stream(rank)); });
   }
 
-  /// Throws unless the call at element `first` gave the right result. `tolerance` is the relative L2 error allowed on
-  /// a large tensor, and 0 demands FP's exact bits.
+  /// Throws unless the call at element `first` gave the right result. `tolerance` is the relative L2 error
+  /// allowed on a large tensor, and 0 demands FP's exact bits.
   void check(qr::Operation operation, std::size_t first, std::size_t count, double tolerance) const {
     const bool gathers = operation == qr::Operation::kAllGather;
     const std::size_t size = count * (gathers ? ranks_.world() : 1);
@@ -94,15 +97,20 @@ class Workload {
     ranks_.for_each([&](int rank) {
       const qr::Stream stream = ranks_.stream(rank);
       qr::arch::fill(findings_[rank].data(), 0, common::kMostThreads * sizeof(Finding), stream);
-      common::for_each_index(size, stream, Compare<T>{findings_[rank].data(), output(rank) + first, operation,
-                                                      static_cast<qr::i64>(first), static_cast<qr::i64>(count), rank, ranks_.world()});
+      common::for_each_index(
+          size, stream,
+          Compare<T>{findings_[rank].data(), output(rank) + first, operation, static_cast<qr::i64>(first),
+                     static_cast<qr::i64>(count), rank, ranks_.world()});
       Finding total{};
       for (const Finding& part : findings_[rank].read(stream)) {
         total = {total.noise + part.noise, total.digest + part.digest, total.inexact + part.inexact};
       }
       const double error = std::sqrt(total.noise / values / (gathers ? 1 : ranks_.world()));
-      const bool right = tolerance == 0 ? total.inexact == 0 : error <= tolerance * (1 + 8 / std::sqrt(values));
-      if (!right) throw std::runtime_error("wrong result on rank " + std::to_string(rank) + ": relative error " + std::to_string(error));
+      const bool right =
+          tolerance == 0 ? total.inexact == 0 : error <= tolerance * (1 + 8 / std::sqrt(values));
+      if (!right)
+        throw std::runtime_error("wrong result on rank " + std::to_string(rank) + ": relative error " +
+                                 std::to_string(error));
       if (rank > 0 && operation != qr::Operation::kReduceScatter && total.digest != digest) {
         throw std::runtime_error("the results of ranks 0 and " + std::to_string(rank) + " differ");
       }
@@ -117,12 +125,13 @@ class Workload {
   std::vector<common::Buffer<Finding>> findings_;
 };
 
-/// For two quantizations of Gaussian data. A step is about 2.4 standard deviations over 2^(bits-1), and rounding errs
-/// by a step over sqrt(12).
+/// For two quantizations of Gaussian data. A step is about 2.4 standard deviations over 2^(bits-1), and
+/// rounding errs by a step over sqrt(12).
 template <class T>
 double tolerance(qr::Level level) {
   if (level == qr::Level::kFp) return 0;
-  return std::hypot(std::sqrt(2.0) * 1.4 / std::exp2(qr::bits_per_value<T>(level) - 0.5), common::kRounding<T> / 2);
+  return std::hypot(std::sqrt(2.0) * 1.4 / std::exp2(qr::bits_per_value<T>(level) - 0.5),
+                    common::kRounding<T> / 2);
 }
 
 }  // namespace bench

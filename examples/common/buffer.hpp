@@ -14,7 +14,8 @@ template <class T>
 class Buffer {
  public:
   /// On the current device.
-  explicit Buffer(std::size_t size) : size_(size), memory_(qr::arch::allocate(size * sizeof(T), qr::Memory::kDevice)) {}
+  explicit Buffer(std::size_t size)
+      : size_(size), memory_(qr::arch::allocate(size * sizeof(T), qr::Memory::kDevice)) {}
   Buffer(const std::vector<T>& values, qr::Stream stream) : Buffer(values.size()) { write(values, stream); }
 
   [[nodiscard]] T* data() const { return static_cast<T*>(memory_.get()); }

@@ -1,7 +1,8 @@
 // A collective that is filled, run and verified on its stream, so that long sequences need no synchronizing.
 //
-// Its data differs by rank, index and call, yet every codec carries it without loss: each value is a small integer
-// of the rank's times a common one from -8 to 7, and every fourth of those is -8. So results must be exact.
+// Its data differs by rank, index and call, yet every codec carries it without loss: each value is a small
+// integer of the rank's times a common one from -8 to 7, and every fourth of those is -8. So results must be
+// exact.
 #pragma once
 
 #include "elementwise.hpp"
@@ -13,7 +14,7 @@ struct Call {
   qr::Operation operation = qr::Operation::kAllReduce;
   std::size_t count = 0;
   qr::Level level = qr::Level::kFp;
-  qr::Options options;  ///< A row_length must be a multiple of 4.
+  qr::Options options;     ///< A row_length must be a multiple of 4.
   std::size_t offset = 0;  ///< Of both tensors, in elements.
   bool in_place = false;
 };
@@ -44,7 +45,8 @@ struct Pattern {
   [[nodiscard]] QR_DEVICE float output(qr::i64 i) const {
     if (operation == qr::Operation::kAllGather) return of(static_cast<int>(i / count), i / count, i % count);
     float sum = 0;
-    for (int source = 0; source < world; ++source) sum += of(source, operation == qr::Operation::kAllReduce ? 0 : rank, i);
+    for (int source = 0; source < world; ++source)
+      sum += of(source, operation == qr::Operation::kAllReduce ? 0 : rank, i);
     return sum;
   }
 };
@@ -54,7 +56,9 @@ struct FillPattern {
   Pattern pattern;
   T* input;
 
-  QR_DEVICE void operator()(qr::i64 i, int /*thread*/) const { input[i] = qr::from_float<T>(pattern.input(i)); }
+  QR_DEVICE void operator()(qr::i64 i, int /*thread*/) const {
+    input[i] = qr::from_float<T>(pattern.input(i));
+  }
 };
 
 template <class T>
@@ -87,9 +91,11 @@ class Checker {
     const bool gathers = call.operation == qr::Operation::kAllGather;
     const bool scatters = call.operation == qr::Operation::kReduceScatter;
     T* input = reinterpret_cast<T*>(input_.data()) + call.offset + (gathers ? own : 0);
-    T* output = reinterpret_cast<T*>((call.in_place ? input_ : output_).data()) + call.offset + (scatters ? own : 0);
+    T* output =
+        reinterpret_cast<T*>((call.in_place ? input_ : output_).data()) + call.offset + (scatters ? own : 0);
 
-    const Pattern pattern{tally_.data(), call.operation, static_cast<qr::i64>(call.count), communicator.rank(), communicator.world()};
+    const Pattern pattern{tally_.data(), call.operation, static_cast<qr::i64>(call.count),
+                          communicator.rank(), communicator.world()};
     for_each_index(scatters ? whole : call.count, stream, FillPattern<T>{pattern, input});
     run(communicator, call.operation, input, output, call.count, call.level, stream, call.options);
     for_each_index(gathers ? whole : call.count, stream, VerifyPattern<T>{pattern, output});

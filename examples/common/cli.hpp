@@ -30,7 +30,8 @@ auto with_dtype(const std::string& name, Visit visit) {
 }
 
 inline std::string describe_device() {
-  return std::string(qr::arch::kBackendName) + " back end, " + qr::arch::device_info(qr::arch::current_device()).name;
+  return std::string(qr::arch::kBackendName) + " back end, " +
+         qr::arch::device_info(qr::arch::current_device()).name;
 }
 
 /// A program's main(): `declare(app)` adds the flags, and `run()` does the work or throws.

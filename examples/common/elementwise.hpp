@@ -20,25 +20,29 @@ QR_KERNEL void index_kernel(qr::i64 count, Body body) {
   for (qr::i64 i = thread; i < count; i += qr::i64{qr::grid_size()} * qr::block_size()) body(i, thread);
 }
 
-/// Enqueues `body(index, thread)` for each index below `count`. The kernel is registered with the library, so that
-/// loading it cannot block behind a rank that is waiting.
+/// Enqueues `body(index, thread)` for each index below `count`. The kernel is registered with the library, so
+/// that loading it cannot block behind a rank that is waiting.
 template <class Body>
 void for_each_index(std::size_t count, qr::Stream stream, const Body& body) {
   const std::size_t threads = std::max<std::size_t>(std::min<std::size_t>(count, kMostThreads), 1);
-  qr::detail::Kernel<index_kernel<Body>>::launch(static_cast<int>((threads + kBlockThreads - 1) / kBlockThreads),
-                                                 kBlockThreads, stream, static_cast<qr::i64>(count), body);
+  qr::detail::Kernel<index_kernel<Body>>::launch(
+      static_cast<int>((threads + kBlockThreads - 1) / kBlockThreads), kBlockThreads, stream,
+      static_cast<qr::i64>(count), body);
 }
 
 struct CopyVector {
   const qr::Vector* from;
   qr::Vector* to;
 
-  QR_DEVICE void operator()(qr::i64 i, int /*thread*/) const { qr::arch::store_tensor<true>(to + i, qr::arch::load_tensor<true>(from + i)); }
+  QR_DEVICE void operator()(qr::i64 i, int /*thread*/) const {
+    qr::arch::store_tensor<true>(to + i, qr::arch::load_tensor<true, 1>(from + i));
+  }
 };
 
 /// Copies the whole vectors among `bytes`.
 inline void copy_by_kernel(void* to, const void* from, std::size_t bytes, qr::Stream stream) {
-  for_each_index(bytes / sizeof(qr::Vector), stream, CopyVector{static_cast<const qr::Vector*>(from), static_cast<qr::Vector*>(to)});
+  for_each_index(bytes / sizeof(qr::Vector), stream,
+                 CopyVector{static_cast<const qr::Vector*>(from), static_cast<qr::Vector*>(to)});
 }
 
 struct Delay {
@@ -53,7 +57,8 @@ struct Delay {
 /// Holds up a stream.
 inline void delay(qr::Stream stream, double microseconds) {
   static const qr::u64 kTicksPerMs = qr::arch::device_info(qr::arch::current_device()).ticks_per_ms;
-  for_each_index(1, stream, Delay{static_cast<qr::u64>(microseconds * static_cast<double>(kTicksPerMs) / 1000)});
+  for_each_index(1, stream,
+                 Delay{static_cast<qr::u64>(microseconds * static_cast<double>(kTicksPerMs) / 1000)});
 }
 
 }  // namespace common

@@ -1,5 +1,5 @@
-// The library's ready kernels take most of a build's time. The examples and tests therefore compile them once, in
-// kernels_*.cpp, and only declare them elsewhere.
+// The library's ready kernels take most of a build's time. The examples and tests therefore compile them
+// once, in kernels_*.cpp, and only declare them elsewhere.
 #pragma once
 
 #include <quick_reduce/quick_reduce.hpp>

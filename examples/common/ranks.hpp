@@ -92,10 +92,12 @@ class Ranks {
 
 /// The collective that `operation` names.
 template <class T>
-void run(qr::Communicator& communicator, qr::Operation operation, const T* input, T* output, std::size_t count,
-         qr::Level level, qr::Stream stream, const qr::Options& options = {}) {
-  if (operation == qr::Operation::kAllReduce) return communicator.all_reduce(input, output, count, level, stream, options);
-  if (operation == qr::Operation::kAllGather) return communicator.all_gather(input, output, count, level, stream, options);
+void run(qr::Communicator& communicator, qr::Operation operation, const T* input, T* output,
+         std::size_t count, qr::Level level, qr::Stream stream, const qr::Options& options = {}) {
+  if (operation == qr::Operation::kAllReduce)
+    return communicator.all_reduce(input, output, count, level, stream, options);
+  if (operation == qr::Operation::kAllGather)
+    return communicator.all_gather(input, output, count, level, stream, options);
   communicator.reduce_scatter(input, output, count, level, stream, options);
 }
 

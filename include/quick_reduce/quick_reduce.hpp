@@ -1,4 +1,5 @@
-// All of quick_reduce. A file that holds only kernels compiles faster with just the headers of block/ and codec/.
+// All of quick_reduce. A file that holds only kernels compiles faster with just the headers of block/ and
+// codec/.
 #pragma once
 
 #include <quick_reduce/block/low_latency.hpp>

@@ -1,5 +1,5 @@
-// One step of the pipeline at eight ranks with no loop left, so that check.py's static count of its instructions is
-// what a thread executes for one packet of each shard.
+// One step of the pipeline at eight ranks with no loop left, so that check.py's static count of its
+// instructions is what a thread executes for one packet of each shard.
 #include <quick_reduce/arch/backend.hpp>
 
 #undef QR_NO_UNROLL
@@ -12,7 +12,8 @@ namespace qr = quick_reduce;
 using T = qr::Bfloat16;
 
 template <int Bits, class Cast>
-QR_KERNEL void QR_LAUNCH_BOUNDS(256, 2) step(const qr::View view, const T* input, T* output, qr::i64 count, qr::u32 tile) {
+QR_KERNEL void QR_LAUNCH_BOUNDS(256, 2)
+    step(const qr::View view, const T* input, T* output, qr::i64 count, qr::u32 tile) {
   using Codec = qr::CodecFor<qr::Int<Bits>, T, Cast>;
   constexpr int kLanes = 256;
   if (view.world() != 8 || view.rank != 3) return;
@@ -20,11 +21,13 @@ QR_KERNEL void QR_LAUNCH_BOUNDS(256, 2) step(const qr::View view, const T* input
   const qr::Partition partition(qr::Operation::kAllReduce, count, 8);
   const auto route = qr::detail::make_route<Codec, T>(0, partition, 1, kLanes, 1);
   auto load = [&](const auto& span) {
- if (!span.contains(31)) __builtin_unreachable();  // Only the last packet of a tensor is ragged.
- return span.load(input); };
+    if (!span.contains(31)) __builtin_unreachable();  // Only the last packet of a tensor is ragged.
+    return span.load(input);
+  };
   auto store = [&](const auto& span, const auto& values) {
- if (!span.contains(31)) __builtin_unreachable();
- span.store(output, values); };
+    if (!span.contains(31)) __builtin_unreachable();
+    span.store(output, values);
+  };
   const qr::detail::Stages<Codec, T, decltype(load), decltype(store)> stages{channel, route, load, store};
   const int lane = channel.place().thread;
   const qr::i64 packet = tile + static_cast<qr::u32>(lane);

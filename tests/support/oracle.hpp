@@ -7,20 +7,20 @@ namespace testing {
 
 inline int bits_of(qr::Level level) { return std::array{0, 8, 6, 4}.at(static_cast<std::size_t>(level)); }
 
-/// The largest magnitude in each element's quantization block: every fourth 16-byte piece of its 128-value window.
-template <class T>
-std::vector<double> block_magnitudes(const std::vector<double>& values) {
-  const auto block = [](std::size_t i) { return i / 128 * 4 + i / (16 / sizeof(T)) % 4; };
-  std::vector<double> of_block(values.size() / 32 + 4);
-  for (std::size_t i = 0; i < values.size(); ++i) of_block[block(i)] = std::max(of_block[block(i)], std::abs(values[i]));
+/// The largest magnitude in each element's block of 32.
+inline std::vector<double> block_magnitudes(const std::vector<double>& values) {
+  std::vector<double> of_block(values.size() / 32 + 1);
+  for (std::size_t i = 0; i < values.size(); ++i)
+    of_block[i / 32] = std::max(of_block[i / 32], std::abs(values[i]));
   std::vector<double> magnitudes(values.size());
-  for (std::size_t i = 0; i < values.size(); ++i) magnitudes[i] = of_block[block(i)];
+  for (std::size_t i = 0; i < values.size(); ++i) magnitudes[i] = of_block[i / 32];
   return magnitudes;
 }
 
 /// How many values of `result` break the promise for the sum of `parts`, which is quantized again if `twice`.
 template <class T>
-std::size_t count_violations(const std::vector<T>& result, const Tensors<T>& parts, qr::Level level, bool twice) {
+std::size_t count_violations(const std::vector<T>& result, const Tensors<T>& parts, qr::Level level,
+                             bool twice) {
   REQUIRE(result.size() == parts[0].size());
   std::size_t violations = 0;
   if (level == qr::Level::kFp) {
@@ -35,10 +35,10 @@ std::size_t count_violations(const std::vector<T>& result, const Tensors<T>& par
 
   const double epsilon = std::exp2(1 - bits_of(level)) + 0x1p-8;
   const std::vector<double> exact = common::exact_sum(parts);
-  const std::vector<double> of_sum = block_magnitudes<T>(exact);
+  const std::vector<double> of_sum = block_magnitudes(exact);
   std::vector<double> of_parts(exact.size());
   for (const auto& part : parts) {
-    const auto magnitudes = block_magnitudes<T>(common::exact_sum<T>({part}));
+    const auto magnitudes = block_magnitudes(common::exact_sum<T>({part}));
     for (std::size_t i = 0; i < exact.size(); ++i) of_parts[i] += magnitudes[i];
   }
   const double floor = qr::kIsHalf<T> ? 0x1p-25 : 0x1p-130;
@@ -58,7 +58,8 @@ std::vector<T> piece(const std::vector<T>& whole, std::size_t nth, std::size_t s
 
 /// Checks every rank's output of any operation.
 template <class T>
-void check_outputs(const Tensors<T>& outputs, const Tensors<T>& inputs, qr::Operation operation, qr::Level level) {
+void check_outputs(const Tensors<T>& outputs, const Tensors<T>& inputs, qr::Operation operation,
+                   qr::Level level) {
   for (std::size_t rank = 0; rank < inputs.size(); ++rank) {
     CAPTURE(rank);
     if (operation == qr::Operation::kReduceScatter) {

@@ -15,11 +15,14 @@ using common::Ranks;
 using common::Tensors;
 using Clock = std::chrono::steady_clock;
 
-inline constexpr std::array kOperations{qr::Operation::kAllReduce, qr::Operation::kReduceScatter, qr::Operation::kAllGather};
-inline constexpr std::array kAlgorithms{qr::Algorithm::kOneShot, qr::Algorithm::kTwoShot, qr::Algorithm::kPipelined};
+inline constexpr std::array kOperations{qr::Operation::kAllReduce, qr::Operation::kReduceScatter,
+                                        qr::Operation::kAllGather};
+inline constexpr std::array kAlgorithms{qr::Algorithm::kOneShot, qr::Algorithm::kTwoShot,
+                                        qr::Algorithm::kPipelined};
 inline constexpr std::array kIntLevels{qr::Level::kInt8, qr::Level::kInt6, qr::Level::kInt4};
 
-/// A protocol fault then fails a test in a minute instead of ten. On the CPU a small workspace also starts sooner.
+/// A protocol fault then fails a test in a minute instead of ten. On the CPU a small workspace also starts
+/// sooner.
 inline qr::Config test_config() {
   qr::Config config;
   config.timeout = std::chrono::seconds(60);
@@ -30,11 +33,14 @@ inline qr::Config test_config() {
 /// Two blocks of a few threads, so that small tensors go through many steps.
 inline qr::Options pinned(qr::Algorithm algorithm) {
   qr::Options options;
-  options.schedule = qr::Schedule{algorithm, 2, kOnGpu ? 64 : 2, algorithm == qr::Algorithm::kPipelined ? 24 : 0};
+  options.schedule =
+      qr::Schedule{algorithm, 2, kOnGpu ? 64 : 2, algorithm == qr::Algorithm::kPipelined ? 24 : 0};
   return options;
 }
 
-inline double seconds_since(Clock::time_point start) { return std::chrono::duration<double>(Clock::now() - start).count(); }
+inline double seconds_since(Clock::time_point start) {
+  return std::chrono::duration<double>(Clock::now() - start).count();
+}
 
 /// The error that `action` throws, or one with ErrorCode::kNone.
 template <class Action>
@@ -58,7 +64,8 @@ void check_error(qr::ErrorCode code, const std::string& words, Action action) {
 
 template <class T>
 bool all_nan(const std::vector<T>& values) {
-  return !values.empty() && std::all_of(values.begin(), values.end(), [](T value) { return std::isnan(qr::to_float(value)); });
+  return !values.empty() &&
+         std::all_of(values.begin(), values.end(), [](T value) { return std::isnan(qr::to_float(value)); });
 }
 
 template <class T>
@@ -66,8 +73,9 @@ Tensors<T> constant_tensors(int world, std::size_t count, float value) {
   return Tensors<T>(world, std::vector<T>(count, qr::from_float<T>(value)));
 }
 
-/// Runs one collective with each tensor between NaN guards, checks the guards, and returns every rank's output.
-/// Rank r's tensors are misaligned by r times `call.offset` elements, so ranks differ in alignment too.
+/// Runs one collective with each tensor between NaN guards, checks the guards, and returns every rank's
+/// output. Rank r's tensors are misaligned by r times `call.offset` elements, so ranks differ in alignment
+/// too.
 template <class T>
 Tensors<T> run(Ranks& ranks, const Tensors<T>& inputs, common::Call call) {
   constexpr std::size_t kGuard = 256;
@@ -79,7 +87,8 @@ Tensors<T> run(Ranks& ranks, const Tensors<T>& inputs, common::Call call) {
   const std::size_t region = 2 * kGuard + (std::max(inputs[0].size(), output_size) + 7) / 8 * 8;
   const auto place = [&](int rank, bool output) {
     const bool is_piece = call.in_place && (output ? scatters : gathers);
-    return kGuard + (rank + 1) * call.offset % 8 + (is_piece ? rank * count : 0) + (output && !call.in_place ? region : 0);
+    return kGuard + (rank + 1) * call.offset % 8 + (is_piece ? rank * count : 0) +
+           (output && !call.in_place ? region : 0);
   };
 
   Tensors<T> memory = constant_tensors<T>(ranks.world(), 2 * region, NAN);
@@ -89,8 +98,8 @@ Tensors<T> run(Ranks& ranks, const Tensors<T>& inputs, common::Call call) {
   const auto buffers = ranks.upload(memory);
   for (int rank = 0; rank < ranks.world(); ++rank) {
     T* base = buffers[rank].data();
-    common::run<T>(ranks[rank], call.operation, base + place(rank, false), base + place(rank, true), count, call.level,
-                   ranks.stream(rank), call.options);
+    common::run<T>(ranks[rank], call.operation, base + place(rank, false), base + place(rank, true), count,
+                   call.level, ranks.stream(rank), call.options);
   }
   ranks.finish();
 

@@ -56,8 +56,8 @@
 #define QR_ANY_CALLABLE
 #endif
 
-// A device function that rarely runs. Out of line it does not break up its callers' code, but on AMD a call would
-// cost them registers.
+// A device function that rarely runs. Out of line it does not break up its callers' code, but on AMD a call
+// would cost them registers.
 #if defined(QR_BACKEND_CUDA)
 #define QR_COLD inline __device__ __noinline__
 #else

@@ -18,9 +18,9 @@ struct Tuning {
 };
 
 #if defined(QR_BACKEND_HIP)
-// Derived, not measured. A link of an MI300X carries 46 kB a microsecond. A trip and a codec pass are taken as
-// 1.5 us each, and two handshakes as 6 us, which tags that add 30% use up on 920 kB. The workspace is uncached, so
-// large steps cost nothing.
+// Derived, not measured. A link of an MI300X carries 46 kB a microsecond. A trip and a codec pass are taken
+// as 1.5 us each, and two handshakes as 6 us, which tags that add 30% use up on 920 kB. The workspace is
+// uncached, so large steps cost nothing.
 inline constexpr Tuning kTuning{256, 1024, true, 69'000, 69'000, 920'000, 128 << 10};
 #elif defined(QR_BACKEND_CUDA)
 // Measured on an H100. With larger steps the workspace falls out of L2.

@@ -1,4 +1,5 @@
-// The low-latency protocol's unit of work: a collective over one packet of each shard for each lane, with no fence.
+// The low-latency protocol's unit of work: a collective over one packet of each shard for each lane, with no
+// fence.
 #pragma once
 
 #include <quick_reduce/block/route.hpp>
@@ -24,8 +25,9 @@ QR_HOST_DEVICE constexpr int exchange_capacity(const Layout& layout, bool one_sh
   return WordMailOf<Codec>::capacity(layout, one_shot ? 1 : 2);
 }
 
-/// A thread's part in an exchange. It takes the shards of the ranks `distance`, `distance + teams`, ... places on,
-/// up to `world` places, which is its own. In one-shot each rank owns everything, and `distance` is `world`.
+/// A thread's part in an exchange. It takes the shards of the ranks `distance`, `distance + teams`, ...
+/// places on, up to `world` places, which is its own. In one-shot each rank owns everything, and `distance`
+/// is `world`.
 struct Role {
   Operation operation;
   bool one_shot;
@@ -35,11 +37,13 @@ struct Role {
   int lane;  ///< Below exchange_capacity().
 };
 
-/// Sums what all ranks sent in rank order. Unless `own_as_packet`, this rank's part goes in first and unquantized.
+/// Sums what all ranks sent in rank order. Unless `own_as_packet`, this rank's part goes in first and
+/// unquantized.
 template <class Codec, int MaxWorld, class T, class Mail>
 QR_DEVICE auto sum_words(const Channel& channel, const Mail& mail, const Values<T, Codec::kValues>& own,
                          const typename Mail::Wire& own_wire, bool own_as_packet) {
-  constexpr int kBatch = min(MaxWorld, Codec::kValues <= 8 && Codec::kBytes <= 16 ? kMaxRanks : batch_of(2 * Mail::Wire::kWords));
+  constexpr int kBatch = min(
+      MaxWorld, Codec::kValues <= 8 && Codec::kBytes <= 16 ? kMaxRanks : batch_of(2 * Mail::Wire::kWords));
   Sum<Codec, T> sum;
   if (!own_as_packet) sum.add(own);
   QR_NO_UNROLL
@@ -54,8 +58,8 @@ QR_DEVICE auto sum_words(const Channel& channel, const Mail& mail, const Values<
   return sum.total();
 }
 
-/// Calls `load(owner)` for each of the thread's packets of input and `store(owner, values)` for each of output.
-/// If it returns false, what was stored means nothing.
+/// Calls `load(owner)` for each of the thread's packets of input and `store(owner, values)` for each of
+/// output. If it returns false, what was stored means nothing.
 template <class Codec, class T, class Known, class Load, class Store>
 QR_DEVICE bool exchange(Channel& channel, u64 description, const Role& role, Load load, Store store) {
   using Mail = WordMailOf<Codec, Known::kMaxWorld>;
@@ -99,7 +103,7 @@ QR_DEVICE bool exchange(Channel& channel, u64 description, const Role& role, Loa
     if (gathers) {
       wire = mail.wrap(Codec::encode(sum));
     } else {
-      store(channel.rank(), convert<T>(sum));
+      store(channel.rank(), convert_back<T>(sum));
     }
   }
   if (owns && gathers && channel.ok()) mail.broadcast(Phase::kGather, wire);

@@ -9,8 +9,8 @@ namespace detail {
 
 /// Teams of `tile` threads share out the shards. By default each shard has a team.
 template <class Codec, class T>
-QR_HOST_DEVICE Route low_latency_route(const Layout& layout, const Partition& partition, int blocks, int threads,
-                                       int tile) {
+QR_HOST_DEVICE Route low_latency_route(const Layout& layout, const Partition& partition, int blocks,
+                                       int threads, int tile) {
   const int wanted = tile > 0 ? min(tile, threads) : max(threads / partition.shards(), 1);
   const int lanes = min(wanted, exchange_capacity<Codec>(layout, partition.shards() < layout.world));
   return make_route<Codec, T>(0, partition, blocks, lanes, min(threads / lanes, partition.shards()));
@@ -18,7 +18,7 @@ QR_HOST_DEVICE Route low_latency_route(const Layout& layout, const Partition& pa
 
 template <class Codec, class T, class Known, class Load, class Store>
 QR_DEVICE void run_low_latency(Channel& channel, const Route& route, bool one_shot, Load load, Store store) {
-  using Span = Span<T, Codec::kValues>;
+  using Span = SpanOf<Codec, T>;
   const Partition partition = Known::kOnePacket ? route.partition.without_rows() : route.partition;
   const Operation operation = one_shot ? Operation::kAllReduce : partition.operation();
   const int team = route.team_of(channel.place().thread);
@@ -31,9 +31,11 @@ QR_DEVICE void run_low_latency(Channel& channel, const Route& route, bool one_sh
   QR_NO_UNROLL
   do {
     const bool active = team < route.teams && packet < route.packets;
-    const Role role{operation, one_shot, partition.is_batch_invariant(), active ? distance : kMaxRanks + 1, route.teams, lane};
+    const Role role{operation,   one_shot, partition.is_batch_invariant(), active ? distance : kMaxRanks + 1,
+                    route.teams, lane};
     const bool ok = exchange<Codec, T, Known>(
-        channel, route.description, role, [&](int owner) { return load(partition.input<Span>(shard(owner), packet)); },
+        channel, route.description, role,
+        [&](int owner) { return load(partition.input<Span>(shard(owner), packet)); },
         [&](int owner, const auto& values) { store(partition.output<Span>(shard(owner), packet), values); });
     if (QR_RARELY(!ok)) return poison<Span>(channel.place(), route, store);
     packet += route.lanes * channel.place().blocks;
@@ -46,10 +48,13 @@ namespace block {
 
 /// Takes the same arguments as block::pipelined, and one-shot partitions too.
 template <class Codec, class T, class Cast = NoCast, class Load, class Store>
-QR_DEVICE bool low_latency(Channel& channel, const Partition& partition, Load load, Store store, int tile = 0) {
+QR_DEVICE bool low_latency(Channel& channel, const Partition& partition, Load load, Store store,
+                           int tile = 0) {
   using Wire = CodecFor<Codec, T, Cast>;
-  const auto route = detail::low_latency_route<Wire, T>(channel.view().layout, partition, channel.place().blocks, channel.place().threads, tile);
-  detail::run_low_latency<Wire, T, detail::Known<>>(channel, route, partition.shards() < channel.world(), load, store);
+  const auto route = detail::low_latency_route<Wire, T>(
+      channel.view().layout, partition, channel.place().blocks, channel.place().threads, tile);
+  detail::run_low_latency<Wire, T, detail::Known<>>(channel, route, partition.shards() < channel.world(),
+                                                    load, store);
   return channel.ok();
 }
 

@@ -8,14 +8,15 @@ QR_BEGIN_NAMESPACE
 
 enum class Operation : u8 { kAllReduce, kReduceScatter, kAllGather };
 
-/// Cuts the whole tensor into contiguous shards of windows, one for each rank to own. It depends on neither codec
-/// nor launch shape, and can be made on the host or in a kernel.
+/// Cuts the whole tensor into contiguous shards of windows, one for each rank to own. It depends on neither
+/// codec nor launch shape, and can be made on the host or in a kernel.
 class Partition {
  public:
   /// `count` is the length of the tensor for all-reduce, and of one rank's piece for the other two.
   ///
-  /// A `row_length`, which must divide `count`, makes the result batch-invariant: windows start afresh in every
-  /// row, and an owner quantizes its own contribution like the others. There can be 2^32 - 1 such windows.
+  /// A `row_length`, which must divide `count`, makes the result batch-invariant: windows start afresh in
+  /// every row, and an owner quantizes its own contribution like the others. There can be 2^32 - 1 such
+  /// windows.
   QR_HOST_DEVICE Partition(Operation operation, i64 count, int world, i64 row_length = 0)
       : operation_(operation),
         shards_(world),
@@ -24,7 +25,8 @@ class Partition {
         row_length_(row_length),
         hash_(detail::hash(operation, world, count, row_length)),
         row_windows_(static_cast<u32>(detail::ceil_div<i64>(row_length, kWindow))) {
-    const i64 windows = row_length > 0 ? count / row_length * row_windows_ : detail::ceil_div<i64>(count, kWindow);
+    const i64 windows =
+        row_length > 0 ? count / row_length * row_windows_ : detail::ceil_div<i64>(count, kWindow);
     shard_windows_ = operation == Operation::kAllReduce ? detail::ceil_div<i64>(windows, world) : windows;
     shard_length_ = operation == Operation::kAllReduce ? shard_windows_ * kWindow : count;
   }

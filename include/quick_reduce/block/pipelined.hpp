@@ -1,4 +1,5 @@
-// Pipelined two-shot: for large messages. A tile is a run of packets from every shard, and a block goes through
+// Pipelined two-shot: for large messages. A tile is a run of packets from every shard, and a block goes
+// through
 //
 //   scatter tile i       send each shard's packets to its owner    } together, so that loads, stores
 //   gather tile i - 1    decode the other owners' sums             } and links are all busy
@@ -21,10 +22,11 @@ using PayloadMailOf = PayloadMail<PacketOf<Codec>, Codec::kBytes>;
 
 /// A tile smaller than the block leaves whole waves over. They form teams that share out the peers.
 template <class Codec, class T>
-QR_HOST_DEVICE Route pipelined_route(const Layout& layout, const Partition& partition, int blocks, int threads,
-                                     int tile) {
+QR_HOST_DEVICE Route pipelined_route(const Layout& layout, const Partition& partition, int blocks,
+                                     int threads, int tile) {
   const int lanes = min(tile > 0 ? tile : threads, PayloadMailOf<Codec>::capacity(layout));
-  return make_route<Codec, T>(1, partition, blocks, lanes, lanes % arch::kWaveSize == 0 ? max(threads / lanes, 1) : 1);
+  return make_route<Codec, T>(1, partition, blocks, lanes,
+                              lanes % arch::kWaveSize == 0 ? max(threads / lanes, 1) : 1);
 }
 
 inline constexpr i64 kNone = -1;
@@ -32,7 +34,7 @@ inline constexpr i64 kNone = -1;
 /// The stages, for one packet of each shard.
 template <class Codec, class T, class Load, class Store>
 struct Stages {
-  using Span = quick_reduce::Span<T, Codec::kValues>;
+  using Span = SpanOf<Codec, T>;
   using Values = typename Span::Values;
   using Mail = PayloadMailOf<Codec>;
 
@@ -49,7 +51,8 @@ struct Stages {
   /// Scatters packet `ahead` and gathers packet `behind`, each unless it is kNone, for the team's peers.
   QR_DEVICE void scatter_and_gather(const Mail& mail, int team, i64 ahead, i64 behind) const {
     QR_NO_UNROLL
-    for (int distance = team + (mails_itself() ? 0 : 1); distance < channel.world(); distance += route.teams) {
+    for (int distance = team + (mails_itself() ? 0 : 1); distance < channel.world();
+         distance += route.teams) {
       const int peer = channel.peer(distance);
       const bool gathers = behind != kNone && distance > 0;
       Values input{};
@@ -64,26 +67,31 @@ struct Stages {
   QR_DEVICE void reduce(const Mail& mail, i64 packet) const {
     const Operation operation = route.partition.operation();
     Values values{};
-    if (!mails_itself() || operation == Operation::kAllGather) values = load(route.partition.input<Span>(channel.rank(), packet));
+    if (!mails_itself() || operation == Operation::kAllGather)
+      values = load(route.partition.input<Span>(channel.rank(), packet));
     const auto total = sum(mail, values, operation == Operation::kAllGather ? 0 : channel.world());
     if (operation == Operation::kReduceScatter) {
-      values = convert<T>(total);
+      values = convert_back<T>(total);
     } else {
       auto encoded = Codec::encode(total);
       if constexpr (kIsLossless<Codec>) {
         if (operation == Operation::kAllGather) encoded = Codec::encode(values);  // Keeps even a NaN's bits.
       }
       QR_NO_UNROLL
-      for (int distance = 1; distance < channel.world(); ++distance) mail.send(channel.peer(distance), encoded);
+      for (int distance = 1; distance < channel.world(); ++distance)
+        mail.send(channel.peer(distance), encoded);
       values = decode_to<Codec, T>(encoded);  // So that the owner gets the same bits as its peers.
     }
     store(route.partition.output<Span>(channel.rank(), packet), values);
   }
 
-  /// Of the first `ranks` ranks and this one. In rank order, except that a lossy codec adds the owner's values last, unquantized.
+  /// Of the first `ranks` ranks and this one. In rank order, except that a lossy codec adds the owner's
+  /// values last, unquantized.
   [[nodiscard]] QR_DEVICE auto sum(const Mail& mail, const Values& own, int ranks) const {
     constexpr int kBatch = batch_of(PacketOf<Codec>::kWords + 1);
-    const auto is_mailed = [&](int rank) { return rank < ranks && (rank != channel.rank() || mails_itself()); };
+    const auto is_mailed = [&](int rank) {
+      return rank < ranks && (rank != channel.rank() || mails_itself());
+    };
     Sum<Codec, T> sum;
     QR_NO_UNROLL
     for (int first = 0; first < ranks; first += kBatch) {
@@ -108,7 +116,8 @@ QR_DEVICE void run_pipelined(Channel& channel, const Route& route, Load load, St
   const Stages<Codec, T, Load, Store> stages{channel, route, load, store};
   const bool scatters = route.partition.operation() != Operation::kAllGather;
   const bool gathers = route.partition.operation() != Operation::kReduceScatter;
-  const int team = route.teams > 1 ? static_cast<int>(arch::uniform(route.team_of(channel.place().thread))) : 0;
+  const int team =
+      route.teams > 1 ? static_cast<int>(arch::uniform(route.team_of(channel.place().thread))) : 0;
   const int first_lane = team < route.teams ? channel.place().thread - team * route.lanes : route.lanes;
   const i64 start = i64{route.lanes} * channel.place().block;
   const i64 stride = i64{route.lanes} * channel.place().blocks;
@@ -118,7 +127,8 @@ QR_DEVICE void run_pipelined(Channel& channel, const Route& route, Load load, St
   int behind = 0;  // The lanes of the tile before.
   for (i64 tile = start; channel.ok(); tile += stride) {
     const int ahead = static_cast<int>(max<i64>(min<i64>(route.packets - tile, route.lanes), 0));
-    const bool last = ahead == 0 && tile > start;  // Even a block without work shakes hands, to hear from its peers.
+    const bool last =
+        ahead == 0 && tile > start;  // Even a block without work shakes hands, to hear from its peers.
     if (last) arch::admit_next_kernel();
 
     QR_NO_UNROLL
@@ -129,33 +139,35 @@ QR_DEVICE void run_pipelined(Channel& channel, const Route& route, Load load, St
     if (scatters && gathers && (last || !channel.handshake())) break;
 
     QR_NO_UNROLL
-    for (int lane = channel.place().thread; lane < (gathers ? ahead : behind); lane += channel.place().threads) {
+    for (int lane = channel.place().thread; lane < (gathers ? ahead : behind);
+         lane += channel.place().threads) {
       stages.reduce({channel, lane}, (gathers ? tile : tile - stride) + lane);
     }
     if (last || !channel.handshake()) break;
     behind = ahead;
   }
   sync_block();  // All reads of the workspace are done before the channel can pass to another kernel.
-  if (QR_RARELY(!channel.ok())) poison<Span<T, Codec::kValues>>(channel.place(), route, store);
+  if (QR_RARELY(!channel.ok())) poison<SpanOf<Codec, T>>(channel.place(), route, store);
 }
 
 }  // namespace detail
 
 namespace block {
 
-/// Runs a collective over a whole tensor. Every thread of every block of the grid calls it, and the grid has the
-/// same size on every rank.
+/// Runs a collective over a whole tensor. Every thread of every block of the grid calls it, and the grid has
+/// the same size on every rank.
 ///
-/// `load(span)` returns the input's values at a Span, and `store(span, values)` takes the result for one. Each is
-/// called once for an element, and load comes first, so the output may be the input. After a failure `store` is given
-/// NaN for all of the block's output, and the call returns false.
+/// `load(span)` returns the input's values at a Span, and `store(span, values)` takes the result for one.
+/// Each is called once for an element, and load comes first, so the output may be the input. After a failure
+/// `store` is given NaN for all of the block's output, and the call returns false.
 ///
 /// `tile` is the most packets of a shard between two handshakes. The default is one for each thread.
 template <class Codec, class T, class Cast = NoCast, class Load, class Store>
 QR_DEVICE bool pipelined(Channel& channel, const Partition& partition, Load load, Store store, int tile = 0) {
   using Wire = CodecFor<Codec, T, Cast>;
   if (partition.shards() != channel.world()) channel.fail(ErrorCode::kCapacity);
-  const auto route = detail::pipelined_route<Wire, T>(channel.view().layout, partition, channel.place().blocks, channel.place().threads, tile);
+  const auto route = detail::pipelined_route<Wire, T>(channel.view().layout, partition,
+                                                      channel.place().blocks, channel.place().threads, tile);
   detail::run_pipelined<Wire, T>(channel, route, load, store);
   return channel.ok();
 }

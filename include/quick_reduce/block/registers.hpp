@@ -1,7 +1,8 @@
 // Blocking collectives over values that a kernel holds in registers.
 //
-// Thread t of block b is combined with thread t of block b on the other ranks. Every thread of the block calls,
-// with zeros if it has no data. The result replaces `values`; on failure that is NaN and the call returns false.
+// Thread t of block b is combined with thread t of block b on the other ranks. Every thread of the block
+// calls, with zeros if it has no data. The result replaces `values`; on failure that is NaN and the call
+// returns false.
 #pragma once
 
 #include <quick_reduce/block/exchange.hpp>
@@ -9,8 +10,8 @@
 QR_BEGIN_NAMESPACE
 namespace block {
 
-/// The rank that owns this thread's values in reduce_scatter and all_gather: the block's threads are cut into one
-/// contiguous piece for each rank.
+/// The rank that owns this thread's values in reduce_scatter and all_gather: the block's threads are cut into
+/// one contiguous piece for each rank.
 QR_DEVICE int owner(const Channel& channel) {
   return channel.place().thread / detail::ceil_div(channel.place().threads, channel.world());
 }
@@ -29,7 +30,8 @@ QR_DEVICE bool exchange_all(Channel& channel, Operation operation, bool one_shot
   const int lanes = min(threads, exchange_capacity<Wire>(channel.view().layout, one_shot));
   const int owner = one_shot ? channel.rank() : block::owner(channel);
   const int own_distance = owner - channel.rank() + (owner > channel.rank() ? 0 : channel.world());
-  const u64 description = hash(kFormatId<Wire, T>, operation, one_shot, N, channel.place().threads, channel.place().blocks);
+  const u64 description =
+      hash(kFormatId<Wire, T>, operation, one_shot, N, channel.place().threads, channel.place().blocks);
 
   QR_UNROLL
   for (int word = 0; word < kWords; word += Block::kWords) {
@@ -40,8 +42,8 @@ QR_DEVICE bool exchange_all(Channel& channel, Operation operation, bool one_shot
       const int lane = channel.place().thread % threads - first;
       const int distance = lane >= 0 && lane < lanes ? own_distance : kMaxRanks + 1;
       exchange<Wire, T, Known<kMaxRanks, true>>(
-          channel, description, {operation, one_shot, false, distance, kMaxRanks, lane}, [&](int) { return part; },
-          [&](int, const Block& result) { part = result; });
+          channel, description, {operation, one_shot, false, distance, kMaxRanks, lane},
+          [&](int) { return part; }, [&](int, const Block& result) { part = result; });
     }
     QR_UNROLL
     for (int i = 0; i < min(Block::kWords, kWords - word); ++i) values.words[word + i] = part.words[i];

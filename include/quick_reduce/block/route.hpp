@@ -1,5 +1,5 @@
-// What a protocol works out before it starts. The ready kernels have the host do that: on a small message, a few
-// divisions in every thread take as long as the exchange.
+// What a protocol works out before it starts. The ready kernels have the host do that: on a small message, a
+// few divisions in every thread take as long as the exchange.
 #pragma once
 
 #include <quick_reduce/block/partition.hpp>
@@ -16,7 +16,9 @@ struct Route {
   int teams;        ///< Runs of `lanes` threads in a block, each of which takes other shards.
   u32 team_factor;  ///< 2^20 / lanes, rounded up.
 
-  [[nodiscard]] QR_HOST_DEVICE int team_of(int thread) const { return static_cast<int>(thread * team_factor >> 20U); }
+  [[nodiscard]] QR_HOST_DEVICE int team_of(int thread) const {
+    return static_cast<int>(thread * team_factor >> 20U);
+  }
 };
 
 template <class Codec, class T>
@@ -34,14 +36,20 @@ QR_HOST_DEVICE Route make_route(int protocol, const Partition& partition, int bl
 }
 
 /// How many packets of so many registers to fetch at once.
-QR_HOST_DEVICE constexpr int batch_of(int registers) { return 4 * registers <= arch::kPacketRegisters ? 4 : 2; }
+QR_HOST_DEVICE constexpr int batch_of(int registers) {
+  return 4 * registers <= arch::kPacketRegisters ? 4 : 2;
+}
+
+/// Exact values form no quantization block, so they can lie where accesses coalesce best.
+template <class Codec, class T>
+using SpanOf = Span<T, Codec::kValues, kIsLossless<Codec>>;
 
 template <class Codec>
 using PacketOf = Packet<Codec::kBytes>;
 
 template <class Codec, class T>
 QR_DEVICE Values<T, Codec::kValues> decode_to(const PacketOf<Codec>& packet) {
-  return convert<T>(Codec::decode(packet, 1.0F));
+  return convert_back<T>(Codec::decode(packet, 1.0F));
 }
 
 /// Overwrites all of the block's output with NaN, so that a failed call cannot pass for a sum.
@@ -49,11 +57,14 @@ template <class Span, class Store>
 QR_DEVICE void poison(const Place& place, const Route& route, Store store) {
   const int shards = route.partition.operation() == Operation::kReduceScatter ? 1 : route.partition.shards();
   QR_NO_UNROLL
-  for (i64 tile = i64{route.lanes} * place.block; tile < route.packets; tile += i64{route.lanes} * place.blocks) {
+  for (i64 tile = i64{route.lanes} * place.block; tile < route.packets;
+       tile += i64{route.lanes} * place.blocks) {
     QR_NO_UNROLL
-    for (i64 packet = tile + place.thread; packet < min(tile + route.lanes, route.packets); packet += place.threads) {
+    for (i64 packet = tile + place.thread; packet < min(tile + route.lanes, route.packets);
+         packet += place.threads) {
       QR_NO_UNROLL
-      for (int shard = 0; shard < shards; ++shard) store(route.partition.output<Span>(shard, packet), Span::Values::nans());
+      for (int shard = 0; shard < shards; ++shard)
+        store(route.partition.output<Span>(shard, packet), Span::Values::nans());
     }
   }
 }

@@ -1,5 +1,5 @@
-// Cast policies: the arithmetic in which a codec turns values into integer codes and back. Both write the same
-// packet format, and sums are fp32 under both.
+// Cast policies: the arithmetic in which a codec turns values into integer codes and back. Both write the
+// same packet format, and sums are fp32 under both.
 #pragma once
 
 #include <quick_reduce/cast/values.hpp>
@@ -15,8 +15,8 @@ struct NoCast {
   template <int Bits>
   static QR_HOST_DEVICE u32 to_codes(Float2 two, float factor) {
     constexpr float kRound = 0x1.8p23F + (1U << (Bits - 1U));
-    const u32 codes = arch::low_lanes(detail::bit_cast<u32>(arch::fma(two.x, factor, kRound)),
-                                      detail::bit_cast<u32>(arch::fma(two.y, factor, kRound)));
+    const Float2 rounded = arch::fma(two, factor, kRound);
+    const u32 codes = arch::low_lanes(detail::bit_cast<u32>(rounded.x), detail::bit_cast<u32>(rounded.y));
     return arch::clamp_i16x2(codes, detail::twice((1U << Bits) - 1));
   }
 

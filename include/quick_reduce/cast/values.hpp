@@ -40,7 +40,7 @@ struct Values {
     if constexpr (kIsHalf<T>) {
       words[i] = arch::narrow_fp16(two);
     } else if constexpr (kIsBfloat16<T>) {
-      words[i] = arch::narrow_bf16(two);
+      words[i] = arch::narrow_bf16<true>(two);
     } else {
       words[2 * i] = detail::bit_cast<u32>(two.x);
       words[2 * i + 1] = detail::bit_cast<u32>(two.y);
@@ -74,6 +74,20 @@ QR_HOST_DEVICE Values<To, N> convert(const Values<From, N>& values) {
     return values;
   } else {
     return Values<To, N>::from([&](int i) { return values[i]; });
+  }
+}
+
+/// convert() for values that were computed from values of type `To`. Without hardware for bf16, that is
+/// cheaper.
+template <class To, class From, int N>
+QR_HOST_DEVICE Values<To, N> convert_back(const Values<From, N>& values) {
+  if constexpr (kIsBfloat16<To> && std::is_same_v<From, float>) {
+    Values<To, N> result;
+    QR_UNROLL
+    for (int i = 0; i < N / 2; ++i) result.words[i] = arch::narrow_bf16<false>(values.pair(i));
+    return result;
+  } else {
+    return convert<To>(values);
   }
 }
 

@@ -11,8 +11,8 @@
 //     static QR_HOST_DEVICE Packet<kBytes> encode(const Values<U, kValues>& values);
 //     // The values times `weight`, a power of two up to 1 that keeps sums from overflowing.
 //     static QR_HOST_DEVICE Values<float, kValues> decode(const Packet<kBytes>& packet, float weight);
-//     // The block's largest magnitude, which tells overflow from quantization error. Not needed if kError is 0.
-//     static QR_HOST_DEVICE float magnitude(const Packet<kBytes>& packet);
+//     // The block's largest magnitude, which tells overflow from quantization error. Not needed if kError is
+//     0. static QR_HOST_DEVICE float magnitude(const Packet<kBytes>& packet);
 //   };
 //
 // docs/codecs.md has the numerical rules.
@@ -51,7 +51,8 @@ template <class Codec, class = void>
 inline constexpr bool kHasMagnitude = false;
 
 template <class Codec>
-inline constexpr bool kHasMagnitude<Codec, std::void_t<decltype(Codec::magnitude(Packet<Codec::kBytes>{}))>> = true;
+inline constexpr bool kHasMagnitude<Codec, std::void_t<decltype(Codec::magnitude(Packet<Codec::kBytes>{}))>> =
+    true;
 
 template <class Codec, class T, class = void>
 inline constexpr bool kIsCodec = false;
@@ -59,12 +60,14 @@ inline constexpr bool kIsCodec = false;
 template <class Codec, class T>
 inline constexpr bool kIsCodec<
     Codec, T,
-    std::void_t<decltype(hash_text(Codec::kName)), decltype(Codec::kError),
-                decltype(Codec::encode(std::declval<Values<float, Codec::kValues>>())),
-                decltype(Codec::decode(Packet<Codec::kBytes>{}, 1.0F).pair(0)),
-                std::enable_if_t<std::is_same_v<
-                    decltype(Codec::encode(std::declval<Values<T, Codec::kValues>>())), Packet<Codec::kBytes>>>>> =
-        Codec::kBytes % 2 == 0 && Codec::kBytes <= kMaxPacketBytes && (Codec::kError == 0 || kHasMagnitude<Codec>);
+    std::void_t<
+        decltype(hash_text(Codec::kName)), decltype(Codec::kError),
+        decltype(Codec::encode(std::declval<Values<float, Codec::kValues>>())),
+        decltype(Codec::decode(Packet<Codec::kBytes>{}, 1.0F).pair(0)),
+        std::enable_if_t<std::is_same_v<decltype(Codec::encode(std::declval<Values<T, Codec::kValues>>())),
+                                        Packet<Codec::kBytes>>>>> =
+    Codec::kBytes % 2 == 0 && Codec::kBytes <= kMaxPacketBytes &&
+    (Codec::kError == 0 || kHasMagnitude<Codec>);
 
 template <class Codec, class T, class Cast, int Wanted>
 struct Checked {
@@ -72,7 +75,7 @@ struct Checked {
   static_assert(kIsCodec<Type, T>,
                 "quick_reduce: a codec needs kName, kValues, an even kBytes up to 70, kError, "
                 "encode(Values<U, kValues>) -> Packet<kBytes>, decode(Packet<kBytes>, float) -> Values "
- "and, if lossy, magnitude(Packet<kBytes>) -> float");
+                "and, if lossy, magnitude(Packet<kBytes>) -> float");
 };
 
 template <class Codec>
@@ -83,8 +86,8 @@ inline constexpr bool kIsLossless = Codec::kError == 0;
 
 }  // namespace detail
 
-/// The codec as the collectives use it for tensors of `T`. A codec that depends on the tensor type or the cast
-/// policy, or that can follow the caller's wish for `Wanted` values in a block, says so with a member
+/// The codec as the collectives use it for tensors of `T`. A codec that depends on the tensor type or the
+/// cast policy, or that can follow the caller's wish for `Wanted` values in a block, says so with a member
 /// `template <class T, class Cast, int Wanted> using For = ...`.
 template <class Codec, class T, class Cast = NoCast, int Wanted = 32>
 using CodecFor = typename detail::Checked<Codec, T, Cast, Wanted>::Type;

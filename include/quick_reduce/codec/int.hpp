@@ -7,8 +7,8 @@
 
 QR_BEGIN_NAMESPACE
 
-/// The block's value of largest magnitude maps to -2^(Bits-1), whatever its sign, so that no code goes unused.
-/// `Tensor` and `Cast` are filled in by the collectives: write `Int<4>`.
+/// The block's value of largest magnitude maps to -2^(Bits-1), whatever its sign, so that no code goes
+/// unused. `Tensor` and `Cast` are filled in by the collectives: write `Int<4>`.
 template <int Bits, class Tensor = float, class Cast = NoCast>
 struct Int {
   static_assert(Bits >= 2 && Bits <= 8, "quick_reduce: Int takes 2 to 8 bits");
@@ -32,9 +32,8 @@ struct Int {
     Packet<kBytes> packet{};
     QR_UNROLL
     for (int i = 0; i < kValues / 2; ++i) {
-      const Float2 two = values.pair(i);
       Packing::put(packet.words, i,
-                   Cast::template to_codes<Bits>({two.x * normalizer, two.y * normalizer}, factor));
+                   Cast::template to_codes<Bits>(arch::multiply(values.pair(i), normalizer), factor));
     }
     packet.words[kScaleWord] = scale.bits();
     return packet;

@@ -40,7 +40,8 @@ class Sum {
       QR_UNROLL
       for (int i = 0; i < kValues; ++i) largest = fmaxf(largest, fabsf(sums_[i]));
       if (largest > kLimit) {
-        const float doubtful = (kLimit + doubt_) * (1 + 0x1p-8F);  // The factor covers rounding to T and in fp32.
+        const float doubtful =
+            (kLimit + doubt_) * (1 + 0x1p-8F);  // The factor covers rounding to T and in fp32.
         QR_UNROLL
         for (int i = 0; i < kValues; ++i) {
           if (fabsf(sums_[i]) <= doubtful) sums_[i] = fminf(fmaxf(sums_[i], -kLimit), kLimit);

@@ -26,7 +26,9 @@ QR_DEVICE void run_job(const View& view, const Job<T>& job, Run run) {
 template <class Codec, class T>
 QR_KERNEL void QR_LAUNCH_BOUNDS(Schedule::kMaxThreads, Schedule::kResidentBlocks)
     pipelined_kernel(QR_ARGUMENT View view, QR_ARGUMENT Job<T> job) {
-  run_job(view, job, [&](Channel& channel, auto load, auto store) { run_pipelined<Codec, T>(channel, job.route, load, store); });
+  run_job(view, job, [&](Channel& channel, auto load, auto store) {
+    run_pipelined<Codec, T>(channel, job.route, load, store);
+  });
 }
 
 template <class Codec, class T, class Known, bool OneShot>
@@ -42,8 +44,9 @@ QR_KERNEL void report_kernel(QR_ARGUMENT View view, Fault fault) {
   report(view, fault);
 }
 
-/// One thread that holds back its stream until the eager call with `ticket`, on another stream, has left all its
-/// `blocks` channels. An event would have to be recorded after every call, as that stream may be gone by now.
+/// One thread that holds back its stream until the eager call with `ticket`, on another stream, has left all
+/// its `blocks` channels. An event would have to be recorded after every call, as that stream may be gone by
+/// now.
 template <class = void>
 QR_KERNEL void await_turn_kernel(QR_ARGUMENT View view, u32 ticket, int blocks) {
   int channel = 0;
@@ -57,7 +60,8 @@ QR_KERNEL void await_turn_kernel(QR_ARGUMENT View view, u32 ticket, int blocks) 
   auto watch = Watch::of(view, nullptr, 0);
   watch.ranks = 0;
   watch.timeout_ticks *= 2;  // So that the earlier call, which knows who is missing, gives up first.
-  if (const Fault fault = wait_until(ready, [&] { return view.rank; }, [&] { return watch; })) report(view, fault);
+  if (const Fault fault = wait_until(ready, [&] { return view.rank; }, [&] { return watch; }))
+    report(view, fault);
 }
 
 }  // namespace detail

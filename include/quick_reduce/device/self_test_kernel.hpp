@@ -25,7 +25,8 @@ QR_KERNEL void QR_LAUNCH_BOUNDS(Schedule::kMaxThreads, 1) self_test_kernel(QR_AR
       },
       [&](const auto& span, const auto& sums) {
         QR_UNROLL
-        for (int i = 0; i < std::decay_t<decltype(sums)>::kSize; ++i) right = right && sums[i] == total(span.index(i));
+        for (int i = 0; i < std::decay_t<decltype(sums)>::kSize; ++i)
+          right = right && sums[i] == total(span.index(i));
       },
       kWindow / CodecFor<Fp, float>::kValues);
 
@@ -33,7 +34,8 @@ QR_KERNEL void QR_LAUNCH_BOUNDS(Schedule::kMaxThreads, 1) self_test_kernel(QR_AR
   for (int round = 0; round < 4; ++round) {
     auto values = Values<float, 2>::from([&](int i) { return share(thread_index() + round + i); });
     block::all_reduce_one_shot<Fp>(channel, values);
-    right = right && values[0] == total(thread_index() + round) && values[1] == total(thread_index() + round + 1);
+    right =
+        right && values[0] == total(thread_index() + round) && values[1] == total(thread_index() + round + 1);
   }
 
   if (!right) channel.fail(ErrorCode::kSetup);

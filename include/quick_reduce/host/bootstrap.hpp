@@ -29,13 +29,16 @@ struct HandleContents {
 
   static HandleContents from_bytes(const Handle& handle, int rank, const Stamp& own) {
     HandleContents contents{};
-    std::copy_n(handle.begin(), min(handle.size(), sizeof(contents)), reinterpret_cast<std::byte*>(&contents));
+    std::copy_n(handle.begin(), min(handle.size(), sizeof(contents)),
+                reinterpret_cast<std::byte*>(&contents));
     // Another version's handle may well have another length, and its version says more than that.
-    const bool other_version = handle.size() >= offsetof(Stamp, backend) && contents.stamp.version != Stamp::kVersion;
+    const bool other_version =
+        handle.size() >= offsetof(Stamp, backend) && contents.stamp.version != Stamp::kVersion;
     if (handle.size() != sizeof(contents) && !other_version) {
       throw Error(ErrorCode::kSetup,
-                  concat("the handle of rank ", rank, " is ", handle.size() < sizeof(contents) ? "truncated" : "too long",
-                         ": ", handle.size(), " bytes, not ", sizeof(contents)),
+                  concat("the handle of rank ", rank, " is ",
+                         handle.size() < sizeof(contents) ? "truncated" : "too long", ": ", handle.size(),
+                         " bytes, not ", sizeof(contents)),
                   rank);
     }
     contents.stamp.check("handle", rank, own);
@@ -62,8 +65,10 @@ std::vector<HandleContents> together(const AllGather& all_gather, int world, Ste
   all_gather(&mine, reports.data(), sizeof(mine));
   std::vector<HandleContents> results;
   for (int rank = 0; rank < world; ++rank) {
-    const std::string error(reports[rank].error.items, strnlen(reports[rank].error.items, sizeof(mine.error)));
-    if (!error.empty()) throw Error(ErrorCode::kSetup, concat("set-up failed on rank ", rank, ": ", error), rank);
+    const std::string error(reports[rank].error.items,
+                            strnlen(reports[rank].error.items, sizeof(mine.error)));
+    if (!error.empty())
+      throw Error(ErrorCode::kSetup, concat("set-up failed on rank ", rank, ": ", error), rank);
     results.push_back(reports[rank].contents);
   }
   return results;

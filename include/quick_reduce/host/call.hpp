@@ -40,12 +40,14 @@ struct Call {
 inline void check_call(const Call& call) {
   const std::size_t row = call.options.row_length;
   require(call.count < u64{1} << 48U, "count must be below 2^48, not ", static_cast<i64>(call.count));
-  require(call.options.max_blocks >= 0, "options.max_blocks must not be negative, but is ", call.options.max_blocks);
+  require(call.options.max_blocks >= 0, "options.max_blocks must not be negative, but is ",
+          call.options.max_blocks);
   if (row == 0) return;
   require(row < u64{1} << 38U && call.count % row == 0, "options.row_length ", static_cast<i64>(row),
           " does not divide count ", call.count);
   require(call.count / row * ceil_div<u64>(row, kWindow) < u64{1} << 28U, "count ", call.count,
-          " is too large for options.row_length ", row, ": the limit is 2^28 windows of ", kWindow, " values");
+          " is too large for options.row_length ", row, ": the limit is 2^28 windows of ", kWindow,
+          " values");
 }
 
 inline void check_schedule(const Schedule& schedule, const Call& call, int world, int most_blocks) {
@@ -54,14 +56,16 @@ inline void check_schedule(const Schedule& schedule, const Call& call, int world
               (call.operation == Operation::kAllReduce && call.options.row_length == 0),
           "schedule.algorithm can be one-shot only for an all-reduce without options.row_length");
   const int least_threads = kThreadPerRank ? world : 1;
-  require(schedule.threads >= least_threads && schedule.threads <= Schedule::kMaxThreads, "schedule.threads must be ",
-          least_threads, " to ", Schedule::kMaxThreads, ", not ", schedule.threads);
-  require(schedule.blocks >= 1 && schedule.blocks <= most_blocks, "schedule.blocks must be 1 to ", most_blocks, ", not ",
-          schedule.blocks);
+  require(schedule.threads >= least_threads && schedule.threads <= Schedule::kMaxThreads,
+          "schedule.threads must be ", least_threads, " to ", Schedule::kMaxThreads, ", not ",
+          schedule.threads);
+  require(schedule.blocks >= 1 && schedule.blocks <= most_blocks, "schedule.blocks must be 1 to ",
+          most_blocks, ", not ", schedule.blocks);
   require(schedule.tile >= 0, "schedule.tile must not be negative, but is ", schedule.tile);
 }
 
-/// `locate` also asks the runtime where the tensors are. It cannot tell for memory that a graph will allocate.
+/// `locate` also asks the runtime where the tensors are. It cannot tell for memory that a graph will
+/// allocate.
 inline void check_tensors(const View& view, const Call& call, const void* input, const void* output,
                           std::size_t element_bytes, bool locate) {
   if (call.count == 0) return;
@@ -69,7 +73,8 @@ inline void check_tensors(const View& view, const Call& call, const void* input,
     require(tensor != nullptr, name, " is null");
     require(reinterpret_cast<std::uintptr_t>(tensor) % element_bytes == 0, name, " is not aligned to its ",
             element_bytes, "-byte elements");
-    require(!locate || arch::is_reachable(tensor, view.device), name, " is host memory that the GPU cannot reach");
+    require(!locate || arch::is_reachable(tensor, view.device), name,
+            " is host memory that the GPU cannot reach");
   }
   const std::size_t piece = call.count * element_bytes;
   const std::size_t whole = call.operation == Operation::kAllReduce ? piece : piece * view.world();
@@ -79,7 +84,8 @@ inline void check_tensors(const View& view, const Call& call, const void* input,
   const auto small = reinterpret_cast<std::uintptr_t>(gathers ? input : output);
   require(small == large + own || small + piece <= large || small >= large + whole,
           "input and output overlap without being in place",
-          call.operation == Operation::kAllReduce ? "" : " (the smaller must be this rank's piece of the larger)");
+          call.operation == Operation::kAllReduce ? ""
+                                                  : " (the smaller must be this rank's piece of the larger)");
 }
 
 }  // namespace detail

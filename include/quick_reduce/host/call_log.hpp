@@ -16,8 +16,8 @@ class CallLog {
  public:
   explicit CallLog(std::shared_ptr<LocalGroup> group) : group_(std::move(group)) {}
 
-  /// Every call takes a turn before its arguments are checked. If only one rank refuses a call, its next one then
-  /// cannot be summed with the call that the others are still in.
+  /// Every call takes a turn before its arguments are checked. If only one rank refuses a call, its next one
+  /// then cannot be summed with the call that the others are still in.
   ///
   /// Captured calls count from the last eager one, so that a capture abandoned on one rank is soon forgotten.
   Turn take_turn(Stream stream) {
@@ -31,8 +31,8 @@ class CallLog {
     return {hash(group_->id(), eager_, captured_), captured ? 0 : static_cast<u32>(eager_ % 0xffffffffU) + 1};
   }
 
-  /// Calls `launch(view)` with the turn filled in. It must start `blocks` blocks on `stream`, which will run after
-  /// the last eager call.
+  /// Calls `launch(view)` with the turn filled in. It must start `blocks` blocks on `stream`, which will run
+  /// after the last eager call.
   template <class Launch>
   void enqueue(View view, const Turn& turn, int blocks, Stream stream, Launch launch) {
     view.turn = turn;

@@ -1,18 +1,20 @@
 // Collectives as ready kernels over a View.
 //
-// All ranks make the same calls in the same order, each rank from one thread at a time. A call only enqueues work
-// on `stream`, allocates nothing and can be captured in a graph. It throws if an argument is bad or an earlier call
-// has failed. `T` is Half, Bfloat16 or float, and tensors need only its alignment.
+// All ranks make the same calls in the same order, each rank from one thread at a time. A call only enqueues
+// work on `stream`, allocates nothing and can be captured in a graph. It throws if an argument is bad or an
+// earlier call has failed. `T` is Half, Bfloat16 or float, and tensors need only its alignment.
 //
-// Each collective has two forms. With a codec as template argument it always uses that codec, and instantiates no
-// other. With a Level it may send exactly where that is as fast, and instantiates all the built-in codecs.
+// Each collective has two forms. With a codec as template argument it always uses that codec, and
+// instantiates no other. With a Level it may send exactly where that is as fast, and instantiates all the
+// built-in codecs.
 #pragma once
 
 #include <quick_reduce/host/dispatch.hpp>
 
 QR_BEGIN_NAMESPACE
 
-/// Every rank's `output` becomes the sum of all ranks' `input`, `count` values each. They may be the same tensor.
+/// Every rank's `output` becomes the sum of all ranks' `input`, `count` values each. They may be the same
+/// tensor.
 template <class Codec, class Cast = NoCast, class T>
 void all_reduce(const View& view, const T* input, T* output, std::size_t count, Stream stream,
                 const Options& options = {}) {
@@ -36,13 +38,14 @@ void reduce_scatter(const View& view, const T* input, T* output, std::size_t cou
 }
 
 template <class T>
-void reduce_scatter(const View& view, const T* input, T* output, std::size_t count, Level level, Stream stream,
-                    const Options& options = {}) {
-  detail::Dispatch<T>(view, {Operation::kReduceScatter, count, options}, input, output, stream).with_level(level);
+void reduce_scatter(const View& view, const T* input, T* output, std::size_t count, Level level,
+                    Stream stream, const Options& options = {}) {
+  detail::Dispatch<T>(view, {Operation::kReduceScatter, count, options}, input, output, stream)
+      .with_level(level);
 }
 
-/// `output` is `world` pieces of `count` values, and the r-th becomes rank r's `input`, as the codec delivers it.
-/// In place, `input` is `output + rank * count`.
+/// `output` is `world` pieces of `count` values, and the r-th becomes rank r's `input`, as the codec delivers
+/// it. In place, `input` is `output + rank * count`.
 template <class Codec, class Cast = NoCast, class T>
 void all_gather(const View& view, const T* input, T* output, std::size_t count, Stream stream,
                 const Options& options = {}) {
@@ -58,7 +61,8 @@ void all_gather(const View& view, const T* input, T* output, std::size_t count, 
 
 /// What the call with these arguments would do.
 template <class T>
-Plan plan(const View& view, Operation operation, std::size_t count, Level level, const Options& options = {}) {
+Plan plan(const View& view, Operation operation, std::size_t count, Level level,
+          const Options& options = {}) {
   check(view);
   const detail::Call call{operation, count, options};
   const Level used = detail::level_used<T>(view, call, level);

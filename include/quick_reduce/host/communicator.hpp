@@ -8,8 +8,8 @@ QR_BEGIN_NAMESPACE
 
 class Communicator {
  public:
-  /// Connects `world` ranks, each on its current device, through `all_gather`. Every rank calls it. It ends with a
-  /// self-test, and either succeeds on all ranks or throws on all.
+  /// Connects `world` ranks, each on its current device, through `all_gather`. Every rank calls it. It ends
+  /// with a self-test, and either succeeds on all ranks or throws on all.
   Communicator(int rank, int world, const AllGather& all_gather, const Config& config = {}) {
     using detail::HandleContents;
     detail::check_rank(rank, world);
@@ -29,11 +29,13 @@ class Communicator {
     });
   }
 
-  /// A rank on the current device that is not connected yet: exchange export_handle() and call open_handles().
+  /// A rank on the current device that is not connected yet: exchange export_handle() and call
+  /// open_handles().
   Communicator(int rank, int world, const Config& config = {})
       : connection_(std::make_unique<detail::Connection>(rank, world, config)) {}
 
-  /// A whole group in this process, with rank r on `devices[r]`. Devices may repeat. Each rank needs its own stream.
+  /// A whole group in this process, with rank r on `devices[r]`. Devices may repeat. Each rank needs its own
+  /// stream.
   static std::vector<Communicator> create_group(const std::vector<int>& devices, const Config& config = {}) {
     const auto world = static_cast<int>(devices.size());
     detail::check_rank(0, world);
@@ -51,16 +53,16 @@ class Communicator {
 
   [[nodiscard]] Handle export_handle() const { return connection().export_handle().to_bytes(); }
 
-  /// Takes all ranks' handles in rank order, its own too. Every rank calls it. It ends with a self-test, for which
-  /// it waits unless another rank of this process has yet to call it.
+  /// Takes all ranks' handles in rank order, its own too. Every rank calls it. It ends with a self-test, for
+  /// which it waits unless another rank of this process has yet to call it.
   void open_handles(const std::vector<Handle>& handles) {
-    detail::require(handles.size() == static_cast<std::size_t>(world()), "handles must hold one for each of ", world(),
-                    " ranks, not ", handles.size());
+    detail::require(handles.size() == static_cast<std::size_t>(world()), "handles must hold one for each of ",
+                    world(), " ranks, not ", handles.size());
     std::vector<detail::HandleContents> contents;
     contents.reserve(handles.size());
     for (const Handle& handle : handles) {
-      contents.push_back(
-          detail::HandleContents::from_bytes(handle, static_cast<int>(contents.size()), connection().own().stamp()));
+      contents.push_back(detail::HandleContents::from_bytes(handle, static_cast<int>(contents.size()),
+                                                            connection().own().stamp()));
     }
     connection().open(contents);
     connection().self_test(std::chrono::milliseconds::max());
@@ -72,7 +74,8 @@ class Communicator {
 
   /// For one's own kernels, and for the free functions. It is valid until close().
   [[nodiscard]] const View& view() const {
-    detail::require(connection().own().has_started(), "the communicator is not connected: call open_handles() first");
+    detail::require(connection().own().has_started(),
+                    "the communicator is not connected: call open_handles() first");
     return connection().own().view();
   }
 
@@ -90,7 +93,8 @@ class Communicator {
   }
 
   template <class Codec, class Cast = NoCast, class T>
-  void reduce_scatter(const T* input, T* output, std::size_t count, Stream stream, const Options& options = {}) {
+  void reduce_scatter(const T* input, T* output, std::size_t count, Stream stream,
+                      const Options& options = {}) {
     quick_reduce::reduce_scatter<Codec, Cast>(view(), input, output, count, stream, options);
   }
 
@@ -112,11 +116,13 @@ class Communicator {
   }
 
   template <class T>
-  [[nodiscard]] Plan plan(Operation operation, std::size_t count, Level level, const Options& options = {}) const {
+  [[nodiscard]] Plan plan(Operation operation, std::size_t count, Level level,
+                          const Options& options = {}) const {
     return quick_reduce::plan<T>(view(), operation, count, level, options);
   }
 
-  /// Throws the error of the first collective that failed, without waiting for the device. Any thread may call it.
+  /// Throws the error of the first collective that failed, without waiting for the device. Any thread may
+  /// call it.
   void check() const { quick_reduce::check(view()); }
 
   /// Ends the waits of this rank and its peers. The group cannot be used again. Any thread may call it.
@@ -124,8 +130,9 @@ class Communicator {
     if (connection_) connection_->own().abort();
   }
 
-  /// What the destructor does; it is not collective, and may be repeated. It gives calls in flight two seconds
-  /// to hear from their peers, and returns within about three. No other thread may be using the communicator.
+  /// What the destructor does; it is not collective, and may be repeated. It gives calls in flight two
+  /// seconds to hear from their peers, and returns within about three. No other thread may be using the
+  /// communicator.
   void close() noexcept { connection_.reset(); }
 
  private:

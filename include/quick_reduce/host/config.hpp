@@ -11,7 +11,8 @@ QR_BEGIN_NAMESPACE
 struct Config {
   /// Each rank's, whatever the message size. From 128 KiB to 1 GiB.
   std::size_t workspace_bytes = std::size_t{32} << 20U;
-  /// The most blocks a grid may have. Fewer leave more room for each. 0 picks a number to suit the other settings.
+  /// The most blocks a grid may have. Fewer leave more room for each. 0 picks a number to suit the other
+  /// settings.
   int channels = 0;
   /// How long a kernel waits for a peer. The default outlasts one that is still compiling or loading.
   std::chrono::milliseconds timeout = std::chrono::minutes(10);
@@ -40,8 +41,8 @@ inline Layout layout_for(int world, const Config& config) {
   check_config(config);
   const auto bytes = static_cast<u32>(config.workspace_bytes);
   const auto most = static_cast<int>((bytes - sizeof(Header)) / Layout::kMinChannelBytes);
-  require(config.channels >= 0 && config.channels <= most, "config.channels must be 0 to ", most, " for a workspace of ",
-          bytes, " bytes, not ", config.channels);
+  require(config.channels >= 0 && config.channels <= most, "config.channels must be 0 to ", most,
+          " for a workspace of ", bytes, " bytes, not ", config.channels);
   // With this much for each rank, a slot holds a packet of any built-in codec from each of 256 threads.
   constexpr u32 kBytesPerRank = 32 << 10;
   const int roomy = max(static_cast<int>(bytes / (kBytesPerRank * max(world, 4))), 1);

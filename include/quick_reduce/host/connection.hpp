@@ -30,7 +30,8 @@ class Connection {
   /// On failure nothing is kept, so it can be tried again.
   void open(const std::vector<HandleContents>& handles) {
     require(local_.empty(), "handles have been opened already");
-    for (int rank = 0; rank < own_->stamp().world; ++rank) handles[rank].stamp.check("handle", rank, own_->stamp());
+    for (int rank = 0; rank < own_->stamp().world; ++rank)
+      handles[rank].stamp.check("handle", rank, own_->stamp());
 
     const DeviceScope scope(own_->device());
     std::vector<std::shared_ptr<Endpoint>> local;
@@ -54,7 +55,8 @@ class Connection {
   /// One thread may be setting up several ranks, so only the last of this process waits, for all of them.
   void self_test(std::chrono::milliseconds patience) const {
     own_->start_self_test(patience);
-    if (std::all_of(local_.begin(), local_.end(), [](const auto& endpoint) { return endpoint->has_started(); })) {
+    if (std::all_of(local_.begin(), local_.end(),
+                    [](const auto& endpoint) { return endpoint->has_started(); })) {
       for (const auto& endpoint : local_) endpoint->finish_self_test();
     }
   }

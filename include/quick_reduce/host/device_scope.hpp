@@ -8,8 +8,8 @@ QR_BEGIN_NAMESPACE
 class DeviceScope {
  public:
   explicit DeviceScope(int device) : previous_(arch::current_device()), changed_(device != previous_) {
-    detail::require(!changed_ || arch::try_set_device(device), "device ", device, " is not available: there are ",
-                    arch::device_count());
+    detail::require(!changed_ || arch::try_set_device(device), "device ", device,
+                    " is not available: there are ", arch::device_count());
   }
 
   DeviceScope(const DeviceScope&) = delete;

@@ -22,9 +22,12 @@ namespace detail {
 template <class T>
 Level level_used(const View& view, const Call& call, Level level) {
   const Options& options = call.options;
-  const i64 load = with_codec(level, [&](auto codec) { return Planner<decltype(codec), T>(view, call).load(); });
+  const i64 load =
+      with_codec(level, [&](auto codec) { return Planner<decltype(codec), T>(view, call).load(); });
   const bool pinned = options.pin_codec || options.schedule || options.row_length > 0;
-  return !pinned && Planner<Fp, T>(view, call).load() - load < arch::kTuning.codec_bytes ? Level::kFp : level;
+  // A sum decodes a packet of every rank, and four of those take as long as the rest.
+  const i64 codec_bytes = arch::kTuning.codec_bytes * (4 + view.world()) / 4;
+  return !pinned && Planner<Fp, T>(view, call).load() - load < codec_bytes ? Level::kFp : level;
 }
 
 /// One call on its way to the stream.
@@ -44,7 +47,8 @@ class Dispatch {
 
   template <class Codec, class Cast>
   void with_codec() const {
-    require(!call_.options.cast, "options.cast goes with a Level: with a codec, pass CastBf16ToFp16 after it");
+    require(!call_.options.cast,
+            "options.cast goes with a Level: with a codec, pass CastBf16ToFp16 after it");
     enqueue<Codec, Cast>();
   }
 
@@ -69,7 +73,8 @@ class Dispatch {
     check_tensors(view_, call_, input_, output_, sizeof(T), turn_.ticket != 0);
     using Effective = std::conditional_t<std::is_same_v<Codec, Fp>, NoCast, CastFor<T, Cast>>;
     view_.log->enqueue(view_, turn_, schedule.blocks, stream_, [&](const View& view) {
-      launch_collective<Codec, T, Effective>(Launch<T>{view, call_.partition(view.world(), schedule.algorithm), schedule, input_, output_, stream_});
+      launch_collective<Codec, T, Effective>(Launch<T>{
+          view, call_.partition(view.world(), schedule.algorithm), schedule, input_, output_, stream_});
     });
   }
 

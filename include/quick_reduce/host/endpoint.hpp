@@ -25,7 +25,8 @@ class Endpoint {
     const std::scoped_lock lock(directory().mutex);
     const auto found = directory().endpoints.find(stamp.id);
     auto endpoint = found == directory().endpoints.end() ? nullptr : found->second.lock();
-    if (!endpoint) throw Error(ErrorCode::kSetup, concat("rank ", stamp.rank, " has been closed"), stamp.rank);
+    if (!endpoint)
+      throw Error(ErrorCode::kSetup, concat("rank ", stamp.rank, " has been closed"), stamp.rank);
     return endpoint;
   }
 
@@ -70,7 +71,8 @@ class Endpoint {
   /// Tells the owners of `mappings` whether this rank has them mapped.
   void mark(const std::vector<arch::Allocation>& mappings, bool mapped) const {
     for (const auto& mapping : mappings) {
-      arch::fill(&static_cast<Header*>(mapping.get())->importers[stamp_.rank], mapped ? 1 : 0, 1, stream_.get());
+      arch::fill(&static_cast<Header*>(mapping.get())->importers[stamp_.rank], mapped ? 1 : 0, 1,
+                 stream_.get());
     }
     arch::synchronize(stream_.get());
   }
@@ -88,7 +90,8 @@ class Endpoint {
     if (!started_ || __atomic_load_n(&view_.control->fault, __ATOMIC_RELAXED) != 0) return;
     try {
       const DeviceScope scope(device_);
-      Kernel<report_kernel<>>::launch(1, 1, stream_.get(), view_, Fault(ErrorCode::kAborted, stamp_.rank, stamp_.rank));
+      Kernel<report_kernel<>>::launch(1, 1, stream_.get(), view_,
+                                      Fault(ErrorCode::kAborted, stamp_.rank, stamp_.rank));
     } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the peers will time out instead.
     }
   }

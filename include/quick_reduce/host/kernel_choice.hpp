@@ -24,7 +24,8 @@ struct Launch {
 
   template <class Codec, class Known>
   void low_latency() const {
-    const Route route = low_latency_route<Codec, T>(view.layout, partition, schedule.blocks, schedule.threads, schedule.tile);
+    const Route route =
+        low_latency_route<Codec, T>(view.layout, partition, schedule.blocks, schedule.threads, schedule.tile);
     if (schedule.algorithm == Algorithm::kOneShot) {
       start<low_latency_kernel<Codec, T, Known, true>>(route);
     } else {
@@ -34,7 +35,8 @@ struct Launch {
 
   template <auto Function>
   void start(const Route& route) const {
-    Kernel<Function, true>::launch(schedule.blocks, schedule.threads, stream, view, Job<T>{route, input, output});
+    Kernel<Function, true>::launch(schedule.blocks, schedule.threads, stream, view,
+                                   Job<T>{route, input, output});
   }
 };
 
@@ -42,12 +44,13 @@ struct Launch {
 template <class Codec, class T>
 using SmallCodec = CodecFor<Codec, T, NoCast, sizeof(Vector) / sizeof(T)>;
 
-/// Whether a low-latency schedule has a thread for every packet of SmallCodec. The smallest messages travel exactly,
-/// so only for them are specialized kernels worth their compile time.
+/// Whether a low-latency schedule has a thread for every packet of SmallCodec. The smallest messages travel
+/// exactly, so only for them are specialized kernels worth their compile time.
 template <class Codec, class T>
 bool is_small(const Layout& layout, const Partition& partition, const Schedule& schedule) {
   using Small = SmallCodec<Codec, T>;
-  const Route route = low_latency_route<Small, T>(layout, partition, schedule.blocks, schedule.threads, schedule.tile);
+  const Route route =
+      low_latency_route<Small, T>(layout, partition, schedule.blocks, schedule.threads, schedule.tile);
   return kIsLossless<Small> && route.teams == partition.shards() && !partition.is_batch_invariant() &&
          route.packets <= i64{route.lanes} * schedule.blocks;
 }

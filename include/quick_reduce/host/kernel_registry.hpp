@@ -1,5 +1,5 @@
-// The library's kernels that the program has instantiated. Runtimes load a kernel at its first launch, and that can
-// block behind a kernel that is waiting for this very launch, so set-up loads them all.
+// The library's kernels that the program has instantiated. Runtimes load a kernel at its first launch, and
+// that can block behind a kernel that is waiting for this very launch, so set-up loads them all.
 #pragma once
 
 #include <quick_reduce/arch/runtime.hpp>
@@ -45,7 +45,8 @@ class Kernel {
   }
 
  private:
-  static inline const void* const kRegistered = KernelRegistry::get().add(reinterpret_cast<const void*>(Function));
+  static inline const void* const kRegistered =
+      KernelRegistry::get().add(reinterpret_cast<const void*>(Function));
 };
 
 }  // namespace detail

@@ -7,8 +7,8 @@
 
 QR_BEGIN_NAMESPACE
 
-/// The largest grid of `kernel` that cannot deadlock: blocks that are not resident make no progress, and other groups
-/// need room too. It is the same on ranks with the same kind of GPU.
+/// The largest grid of `kernel` that cannot deadlock: blocks that are not resident make no progress, and
+/// other groups need room too. It is the same on ranks with the same kind of GPU.
 ///
 /// It also loads the kernel, which can wait for running ones: call it on every rank before the first launch.
 template <class... Parameters>
@@ -23,9 +23,10 @@ int max_blocks(const View& view, void (*kernel)(Parameters...), Dim3 block, std:
   return detail::safe_blocks(view, resident);
 }
 
-/// Makes a kernel of one's own the rank's next call. `start(view)` must launch it on `stream`, with `blocks` blocks
-/// that each make a Channel from that copy of the view. Like a ready kernel, it is then refused after a failure,
-/// ordered after the previous call on whatever stream, and never summed with another call of a peer.
+/// Makes a kernel of one's own the rank's next call. `start(view)` must launch it on `stream`, with `blocks`
+/// blocks that each make a Channel from that copy of the view. Like a ready kernel, it is then refused after
+/// a failure, ordered after the previous call on whatever stream, and never summed with another call of a
+/// peer.
 template <class Start>
 void enqueue(const View& view, int blocks, Stream stream, Start start) {
   check(view);
@@ -36,7 +37,8 @@ void enqueue(const View& view, int blocks, Stream stream, Start start) {
   view.log->enqueue(view, turn, blocks, stream, start);
 }
 
-/// enqueue() of `kernel<<<grid, block, 0, stream>>>(view, arguments...)`, spelled so that it also runs on the host.
+/// enqueue() of `kernel<<<grid, block, 0, stream>>>(view, arguments...)`, spelled so that it also runs on the
+/// host.
 template <class... Parameters, class... Arguments>
 void launch(void (*kernel)(View, Parameters...), Dim3 grid, Dim3 block, Stream stream, const View& view,
             const Arguments&... arguments) {

@@ -61,7 +61,8 @@ inline Level parse_level(std::string_view text) {
     if (name == to_string(level) && extra.empty()) return level;
     allowed += detail::concat(allowed.empty() ? "" : ", ", to_string(level));
   }
-  throw Error(ErrorCode::kInvalidArgument, detail::concat("level must be one of ", allowed, ", not '", text, "'"));
+  throw Error(ErrorCode::kInvalidArgument,
+              detail::concat("level must be one of ", allowed, ", not '", text, "'"));
 }
 
 QR_END_NAMESPACE

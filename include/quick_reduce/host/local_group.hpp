@@ -22,8 +22,9 @@ class LocalGroup {
     static std::mutex mutex;
     static std::vector<std::weak_ptr<LocalGroup>> groups;
     const std::scoped_lock lock(mutex);
-    groups.erase(std::remove_if(groups.begin(), groups.end(), [](const auto& group) { return group.expired(); }),
-                 groups.end());
+    groups.erase(
+        std::remove_if(groups.begin(), groups.end(), [](const auto& group) { return group.expired(); }),
+        groups.end());
 
     auto group = std::make_shared<LocalGroup>(stamps);
     int lead_sharers = 0;
@@ -62,7 +63,8 @@ class LocalGroup {
     claims_.at(rank) = claim;
     for (const Stamp& other : stamps_) {
       require(other.rank == rank || !are_neighbours(other.rank, rank) || claims_.at(other.rank) != claim,
-              "stream is the one that rank ", other.rank, " used for this call: ranks on one device need a stream each");
+              "stream is the one that rank ", other.rank,
+              " used for this call: ranks on one device need a stream each");
     }
   }
 
@@ -78,11 +80,11 @@ class LocalGroup {
 
   [[nodiscard]] bool fills_device() const { return device_shares_ == sharers_; }
 
-  /// Blocks that wait hold their place on the device, so all groups' waiting blocks together must leave room for
-  /// those they wait for. Normally a group gets a quarter of each device.
+  /// Blocks that wait hold their place on the device, so all groups' waiting blocks together must leave room
+  /// for those they wait for. Normally a group gets a quarter of each device.
   ///
-  /// A group whose ranks all share one device can only be stuck while one of them is absent. So the first such
-  /// group of a process fills the device, and the next three divide that one rank's share.
+  /// A group whose ranks all share one device can only be stuck while one of them is absent. So the first
+  /// such group of a process fills the device, and the next three divide that one rank's share.
   void divide_device(int lead_sharers) {
     const bool loopback = sharers_ > 1 && streams_needed(0) == stamps_[0].world;
     const int later_groups = (kConcurrentGroups - 1) * lead_sharers;

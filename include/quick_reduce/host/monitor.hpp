@@ -7,8 +7,8 @@
 
 QR_BEGIN_NAMESPACE
 
-/// Throws the error of the first collective that failed, if one has. It does not wait for the device: synchronize
-/// the stream first to cover calls still in flight. Any thread may call it.
+/// Throws the error of the first collective that failed, if one has. It does not wait for the device:
+/// synchronize the stream first to cover calls still in flight. Any thread may call it.
 inline void check(const View& view) {
   detail::require(view.control != nullptr, "view is empty: get one from Communicator::view() or make_view()");
   if (const Fault fault{__atomic_load_n(&view.control->fault, __ATOMIC_RELAXED)}) throw fault.to_error();
@@ -25,9 +25,12 @@ class Monitor {
 
   /// Ends this rank's waits within milliseconds, and through them its peers'. The group cannot be used again.
   /// Any thread may call it.
-  void abort() const noexcept { __atomic_store_n(&control()->request, detail::Control::kAbort, __ATOMIC_RELAXED); }
+  void abort() const noexcept {
+    __atomic_store_n(&control()->request, detail::Control::kAbort, __ATOMIC_RELAXED);
+  }
 
-  /// Shortens the timeout to two seconds, so that calls in flight can finish but a dead peer cannot hold them.
+  /// Shortens the timeout to two seconds, so that calls in flight can finish but a dead peer cannot hold
+  /// them.
   void begin_closing() const noexcept {
     u32 none = detail::Control::kNone;
     __atomic_compare_exchange_n(&control()->request, &none, detail::Control::kClose, false, __ATOMIC_RELAXED,

@@ -23,7 +23,9 @@ inline int safe_blocks(const View& view, int resident) {
 template <class Codec, class T>
 class Planner {
  public:
-  Planner(const View& view, const Call& call) : view_(view), call_(call), world_(view.world()) { check_call(call); }
+  Planner(const View& view, const Call& call) : view_(view), call_(call), world_(view.world()) {
+    check_call(call);
+  }
 
   [[nodiscard]] Schedule schedule() const {
     if (const auto& pinned = call_.options.schedule) {
@@ -48,10 +50,12 @@ class Planner {
   /// By each rank, with tags but without signals.
   [[nodiscard]] std::size_t bytes_sent(const Schedule& schedule) const {
     const Partition partition = call_.partition(world_, schedule.algorithm);
-    const int trips = call_.operation == Operation::kAllReduce && schedule.algorithm != Algorithm::kOneShot ? 2 : 1;
+    const int trips =
+        call_.operation == Operation::kAllReduce && schedule.algorithm != Algorithm::kOneShot ? 2 : 1;
     i64 bytes = partition.packets(Wire::kValues) * Wire::kBytes;
     if (schedule.algorithm != Algorithm::kPipelined) {
-      bytes = is_small<Codec, T>(view_.layout, partition, schedule) ? tagged_bytes<Small>(partition) : tagged_bytes<Wire>(partition);
+      bytes = is_small<Codec, T>(view_.layout, partition, schedule) ? tagged_bytes<Small>(partition)
+                                                                    : tagged_bytes<Wire>(partition);
     }
     return bytes * trips * (world_ - 1);
   }
@@ -77,7 +81,8 @@ class Planner {
   /// One-shot sends world / 2 times the bytes to save a trip, and a second quantization if there is one.
   [[nodiscard]] bool prefers_one_shot() const {
     if (call_.operation != Operation::kAllReduce || call_.options.row_length > 0) return false;
-    return load() * (world_ - 2) / 2 <= arch::kTuning.trip_bytes + (kIsLossless<Wire> ? 0 : arch::kTuning.codec_bytes);
+    return load() * (world_ - 2) / 2 <=
+           arch::kTuning.trip_bytes + (kIsLossless<Wire> ? 0 : arch::kTuning.codec_bytes);
   }
 
   /// As few packets for each thread as the budget allows. Beyond two exchanges, the pipeline's overlap wins.
@@ -95,7 +100,8 @@ class Planner {
       return Schedule{algorithm, static_cast<int>(blocks), threads, lanes};
     };
     const int capacity = exchange_capacity<Wire>(view_.layout, one_shot);
-    if (auto schedule = spread(Small::kValues, exchange_capacity<Small>(view_.layout, one_shot), 1, 1)) return schedule;
+    if (auto schedule = spread(Small::kValues, exchange_capacity<Small>(view_.layout, one_shot), 1, 1))
+      return schedule;
     for (const int exchanges : {1, 2}) {
       for (const int depth : {1, 2}) {
         if (auto schedule = spread(Wire::kValues, capacity, depth, exchanges)) return schedule;
@@ -112,12 +118,14 @@ class Planner {
     const i64 packets = max<i64>(call_.partition(world_, Algorithm::kPipelined).packets(Wire::kValues), 1);
     const int capacity = PayloadMailOf<Wire>::capacity(view_.layout);
     // Threads get whole packets, or share them in two teams. A message of one packet a thread takes one step.
-    const auto wanted = static_cast<int>(min<i64>(arch::kTuning.step_bytes / (world_ * Wire::kBytes), capacity));
+    const auto wanted =
+        static_cast<int>(min<i64>(arch::kTuning.step_bytes / (world_ * Wire::kBytes), capacity));
     const int even = wanted >= threads * 3 / 4 ? max(wanted / threads, 1) * threads : threads / 2;
     const int largest = min(packets <= i64{blocks} * threads ? max(even, threads) : even, capacity);
     const i64 steps = ceil_div<i64>(packets, i64{blocks} * largest);
     const i64 share = ceil_div(packets, steps * blocks);
-    const auto tile = static_cast<int>(min<i64>(round_up<i64>(share, share > threads ? max(threads, kRow) : kRow), largest));
+    const auto tile = static_cast<int>(
+        min<i64>(round_up<i64>(share, share > threads ? max(threads, kRow) : kRow), largest));
     return {Algorithm::kPipelined, static_cast<int>(ceil_div(packets, steps * tile)), threads, tile};
   }
 

@@ -7,7 +7,8 @@
 
 QR_BEGIN_NAMESPACE
 
-/// Enqueues a small all-reduce with a known answer. Every rank calls it, synchronizes `stream` and calls check().
+/// Enqueues a small all-reduce with a known answer. Every rank calls it, synchronizes `stream` and calls
+/// check().
 inline void self_test(const View& view, Stream stream) {
   check(view);
   const DeviceScope scope(view.device);

@@ -35,7 +35,7 @@ struct Stamp {
   u64 backend;
   u64 name;
   u64 workspace_bytes;
-  u64 id;  ///< Of this workspace, at random.
+  u64 id;     ///< Of this workspace, at random.
   u64 group;  ///< Of all the workspaces that its owner has made a view of; 0 before that.
   u64 process;
   u64 device;
@@ -49,15 +49,26 @@ struct Stamp {
     check_rank(rank, world);
     const int channels = layout_for(world, config).channels;
     const arch::DeviceInfo info = arch::device_info(arch::current_device());
-    return {kMagic,      kVersion,     hash_text(arch::kBackendName), hash_text(config.name), config.workspace_bytes,
-            random_id(), 0, process_id(), info.identity,                 info.compute_units,     channels,
-            rank,        world};
+    return {kMagic,
+            kVersion,
+            hash_text(arch::kBackendName),
+            hash_text(config.name),
+            config.workspace_bytes,
+            random_id(),
+            0,
+            process_id(),
+            info.identity,
+            info.compute_units,
+            channels,
+            rank,
+            world};
   }
 
   /// Throws unless this is the stamp of rank `expected` in the same group as `own`. `what` names its source.
   void check(const char* what, int expected, const Stamp& own) const {
     const auto insist = [&](bool holds, const auto&... reason) {
-      if (!holds) throw Error(ErrorCode::kSetup, concat("the ", what, " of rank ", expected, " ", reason...), expected);
+      if (!holds)
+        throw Error(ErrorCode::kSetup, concat("the ", what, " of rank ", expected, " ", reason...), expected);
     };
     insist(magic == kMagic, "is damaged, uninitialized or not from this library");
     insist(version == kVersion, "is from another version: format ", version, ", not ", kVersion);

@@ -10,8 +10,8 @@
 QR_BEGIN_NAMESPACE
 namespace detail {
 
-/// Ranks close at different times, but an exported workspace may not be freed while another process has it mapped.
-/// Such workspaces wait here, and go when this process next opens or closes a communicator.
+/// Ranks close at different times, but an exported workspace may not be freed while another process has it
+/// mapped. Such workspaces wait here, and go when this process next opens or closes a communicator.
 class Graveyard {
  public:
   /// Never destroyed: the runtime may be gone by then.
@@ -30,7 +30,9 @@ class Graveyard {
     std::unique_lock lock(mutex_);
     graves.swap(graves_);
     lock.unlock();
-    graves.remove_if([](const Grave& grave) { return Clock::now() - grave.since > kPresumedDead || !grave.endpoint->is_imported(); });
+    graves.remove_if([](const Grave& grave) {
+      return Clock::now() - grave.since > kPresumedDead || !grave.endpoint->is_imported();
+    });
     lock.lock();
     graves_.splice(graves_.end(), graves);
   }
@@ -54,7 +56,8 @@ struct Holdings {
   std::vector<arch::Allocation> mappings;
 };
 
-/// Kernels must end before their memory goes, and only synchronizing the device covers those of graphs and users.
+/// Kernels must end before their memory goes, and only synchronizing the device covers those of graphs and
+/// users.
 inline void release(Holdings holdings) {
   const DeviceScope scope(holdings.own->device());
   arch::synchronize_device();
@@ -68,8 +71,9 @@ inline void release(Holdings holdings) {
   Graveyard::get().sweep();
 }
 
-/// Cuts short the waits of the group's ranks in this process. Another group's kernel can still keep the device busy
-/// for its whole timeout, so the rest happens on a thread that is left to finish alone if it takes long.
+/// Cuts short the waits of the group's ranks in this process. Another group's kernel can still keep the
+/// device busy for its whole timeout, so the rest happens on a thread that is left to finish alone if it
+/// takes long.
 inline void retire(Holdings holdings) noexcept {
   for (const auto& endpoint : holdings.local) endpoint->monitor().begin_closing();
   try {
@@ -77,7 +81,8 @@ inline void retire(Holdings holdings) noexcept {
     const std::future<void> done = task.get_future();
     std::thread thread(std::move(task), std::move(holdings));
     done.wait_for(std::chrono::seconds(3)) == std::future_status::ready ? thread.join() : thread.detach();
-  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): without a thread, `holdings` frees itself.
+  } catch (
+      const std::exception&) {  // NOLINT(bugprone-empty-catch): without a thread, `holdings` frees itself.
   }
 }
 

@@ -22,17 +22,18 @@ inline Workspace allocate_workspace(const Config& config = {}) {
   return arch::allocate(workspace_bytes(config), config.memory);
 }
 
-/// Throws unless `workspace` is large enough, aligned, and of a kind that is coherent between GPUs. Ordinary device
-/// memory is not on every GPU, and would give wrong sums without any other sign.
+/// Throws unless `workspace` is large enough, aligned, and of a kind that is coherent between GPUs. Ordinary
+/// device memory is not on every GPU, and would give wrong sums without any other sign.
 inline void verify_workspace(void* workspace, const Config& config = {}) {
   using detail::require;
   require(workspace != nullptr, "workspace is null");
-  require(reinterpret_cast<std::uintptr_t>(workspace) % detail::kLineBytes == 0, "workspace is not aligned to ",
-          detail::kLineBytes, " bytes");
+  require(reinterpret_cast<std::uintptr_t>(workspace) % detail::kLineBytes == 0,
+          "workspace is not aligned to ", detail::kLineBytes, " bytes");
   const std::size_t bytes = arch::coherent_bytes(workspace);
   require(bytes > 0, "workspace is not coherent between GPUs: use allocate_workspace(), or memory ",
           arch::kPeerMemoryAdvice);
-  require(bytes >= workspace_bytes(config), "workspace has ", bytes, " bytes, but needs ", workspace_bytes(config));
+  require(bytes >= workspace_bytes(config), "workspace has ", bytes, " bytes, but needs ",
+          workspace_bytes(config));
 }
 
 namespace detail {
@@ -62,33 +63,36 @@ inline u64 ticks(std::chrono::milliseconds time, int device) {
 
 }  // namespace detail
 
-/// Verifies, clears and labels this rank's workspace on `stream`, and waits for that. No peer may be using it.
+/// Verifies, clears and labels this rank's workspace on `stream`, and waits for that. No peer may be using
+/// it.
 inline void initialize_workspace(void* workspace, int rank, int world, const Config& config = {},
                                  Stream stream = nullptr) {
   verify_workspace(workspace, config);
   detail::write_workspace(workspace, detail::Stamp::make(rank, world, config), stream);
 }
 
-/// `workspaces` are all ranks' in rank order, as mapped on the current device. Their labels are read on `stream`,
-/// so one that is uninitialized, out of order or configured differently is refused by name.
-inline View make_view(int rank, const std::vector<void*>& workspaces, Monitor& monitor, const Config& config = {},
-                      Stream stream = nullptr) {
+/// `workspaces` are all ranks' in rank order, as mapped on the current device. Their labels are read on
+/// `stream`, so one that is uninitialized, out of order or configured differently is refused by name.
+inline View make_view(int rank, const std::vector<void*>& workspaces, Monitor& monitor,
+                      const Config& config = {}, Stream stream = nullptr) {
   const auto world = static_cast<int>(workspaces.size());
   detail::Stamp expected = detail::Stamp::make(rank, world, config);
   const std::vector<detail::Stamp> stamps = detail::read_stamps(workspaces, stream);
   expected.id = stamps[rank].id;
   for (int peer = 0; peer < world; ++peer) stamps[peer].check("workspace", peer, expected);
-  detail::require(stamps[rank].device == expected.device, "the current device is not the one on which rank ", rank,
-                  " initialized its workspace");
+  detail::require(stamps[rank].device == expected.device, "the current device is not the one on which rank ",
+                  rank, " initialized its workspace");
 
   auto group = detail::LocalGroup::join(stamps);
   for (const detail::Stamp& stamp : stamps) {
     if (stamp.group == 0 || stamp.group == group->id()) continue;
-    throw Error(ErrorCode::kSetup, detail::concat("the workspace of rank ", stamp.rank, " is in use by another group"), stamp.rank);
+    throw Error(ErrorCode::kSetup,
+                detail::concat("the workspace of rank ", stamp.rank, " is in use by another group"),
+                stamp.rank);
   }
   detail::require(group->streams_needed(rank) <= arch::concurrent_streams(), group->streams_needed(rank),
-                  " ranks share a GPU that runs only ", arch::concurrent_streams(), " streams at once: raise ",
-                  arch::kQueueVariable, " before the program starts");
+                  " ranks share a GPU that runs only ", arch::concurrent_streams(),
+                  " streams at once: raise ", arch::kQueueVariable, " before the program starts");
   detail::KernelRegistry::get().load_all();
 
   View view{};

@@ -9,8 +9,8 @@ namespace detail {
 /// On a GPU a block needs a thread for each rank, which spares every call some loops.
 inline constexpr bool kThreadPerRank = arch::kWaveSize >= kMaxRanks;
 
-/// What a channel remembers between kernels. It lives on the device, so that a replayed graph goes on counting.
-/// Ranks are never more than one call or step apart, so short counters that wrap are enough.
+/// What a channel remembers between kernels. It lives on the device, so that a replayed graph goes on
+/// counting. Ranks are never more than one call or step apart, so short counters that wrap are enough.
 struct Counters {
   /// In place of the counters while a kernel holds the channel. No epoch gets this high.
   static constexpr u64 kTaken = ~u64{0};
@@ -38,9 +38,9 @@ struct ChannelStorage {
   Array<u32, 2> faults;
 };
 
-/// Make one in each kernel, on every thread of the block, and pass it to the collectives in `block::`. They contain
-/// block barriers, so all threads call them together. After a failure they return false at once, and the failure
-/// is reported to the host and the peers when the channel goes out of scope.
+/// Make one in each kernel, on every thread of the block, and pass it to the collectives in `block::`. They
+/// contain block barriers, so all threads call them together. After a failure they return false at once, and
+/// the failure is reported to the host and the peers when the channel goes out of scope.
 class Channel {
  public:
   /// `view` must outlive the channel: pass the kernel's argument.
@@ -62,11 +62,14 @@ class Channel {
     }
     if (QR_RARELY(fault_)) detail::report(view_, fault_);
     if (view_.turn.ticket != 0) counters_.ticket = view_.turn.ticket;
-    if (storage_.counters != detail::Counters::kTaken) arch::unclaim(&own_signals().counters, counters_.pack());
+    if (storage_.counters != detail::Counters::kTaken)
+      arch::unclaim(&own_signals().counters, counters_.pack());
   }
 
   [[nodiscard]] QR_DEVICE const View& view() const { return view_; }
-  [[nodiscard]] QR_DEVICE Place place() const { return {arch::afresh(place_.thread), place_.threads, place_.block, place_.blocks}; }
+  [[nodiscard]] QR_DEVICE Place place() const {
+    return {arch::afresh(place_.thread), place_.threads, place_.block, place_.blocks};
+  }
   [[nodiscard]] QR_DEVICE int rank() const { return rank_; }
   [[nodiscard]] QR_DEVICE int world() const { return world_; }
   /// Between collectives, the same on every thread of the block.
@@ -77,7 +80,8 @@ class Channel {
 
   [[nodiscard]] QR_DEVICE detail::Counters& counters() { return counters_; }
 
-  /// The rank `distance` places on, for 0 to world(). Counting from oneself spreads traffic over all links at once.
+  /// The rank `distance` places on, for 0 to world(). Counting from oneself spreads traffic over all links at
+  /// once.
   [[nodiscard]] QR_DEVICE int peer(int distance) const {
     return rank() + distance - (rank() + distance >= world() ? world() : 0);
   }
@@ -86,8 +90,8 @@ class Channel {
     if (ok()) fault_ = Fault(code, rank(), rank());
   }
 
-  /// Comes before a call touches memory. The first time, it asks for the channel and the group's state, whose trip
-  /// to memory then overlaps the caller's first loads.
+  /// Comes before a call touches memory. The first time, it asks for the channel and the group's state, whose
+  /// trip to memory then overlaps the caller's first loads.
   QR_DEVICE void prepare() {
     if (opened_) return;
     arch::await_earlier_kernel();
@@ -96,15 +100,16 @@ class Channel {
     earlier_fault_ = detail::group_fault(view_);
   }
 
-  /// Starts a call by telling every rank the hash of what this one is about to do. All protocols post at the same
-  /// address, so ranks notice a disagreement whatever they disagree on.
+  /// Starts a call by telling every rank the hash of what this one is about to do. All protocols post at the
+  /// same address, so ranks notice a disagreement whatever they disagree on.
   QR_DEVICE void begin(u64 description) {
     if (!opened_) open();
     signature_ = ((description + view_.turn.tag) & ~u64{0xff}) | (++counters_.calls & 0xffU);
     for_own_ranks([&](int peer) { arch::store_relaxed(signature_slot(signals(peer), rank()), signature_); });
   }
 
-  /// Polls `ready()` until it holds or this thread has a fault. `missing()` names a rank that it still waits for.
+  /// Polls `ready()` until it holds or this thread has a fault. `missing()` names a rank that it still waits
+  /// for.
   template <class Ready, class Missing>
   QR_DEVICE void wait(Ready ready, Missing missing) {
     if (QR_RARELY(fault_)) return;
@@ -114,15 +119,19 @@ class Channel {
       if (place_.thread < world()) heard_ = arch::load_relaxed(own_slot);
       return ready();
     };
-    fault_ = detail::wait_until(poll, missing, [&] { return detail::Watch::of(view_, signature_slot(own_signals(), 0), signature_); });
+    fault_ = detail::wait_until(poll, missing, [&] {
+      return detail::Watch::of(view_, signature_slot(own_signals(), 0), signature_);
+    });
   }
 
-  /// Waits until every rank has begun the same call. Nothing received may be trusted before that. Since each block
-  /// hears from every peer in every call, no rank gets more than one call ahead, and two buffers suffice.
+  /// Waits until every rank has begun the same call. Nothing received may be trusted before that. Since each
+  /// block hears from every peer in every call, no rank gets more than one call ahead, and two buffers
+  /// suffice.
   QR_DEVICE bool agree() {
     for_own_ranks([&](int peer) {
       if (!QR_RARELY(peer != place_.thread || heard_ != signature_)) return;
-      wait([&] { return arch::load_relaxed(signature_slot(own_signals(), peer)) == signature_; }, [&] { return peer; });
+      wait([&] { return arch::load_relaxed(signature_slot(own_signals(), peer)) == signature_; },
+           [&] { return peer; });
     });
     return vote();
   }
@@ -192,8 +201,8 @@ class Channel {
     fault_ = Fault(arch::uniform(storage_.faults[0]));
   }
 
-  /// A block barrier after which every thread has the fault of any. Alternating between two words keeps a fast
-  /// thread's next vote from reaching a slow thread's reading of this one.
+  /// A block barrier after which every thread has the fault of any. Alternating between two words keeps a
+  /// fast thread's next vote from reaching a slow thread's reading of this one.
   QR_DEVICE bool vote() {
     ballot_ ^= 1U;
     u32& ballot = storage_.faults[static_cast<int>(ballot_)];

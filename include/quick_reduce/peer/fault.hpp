@@ -15,7 +15,9 @@ class Fault {
   QR_HOST_DEVICE explicit constexpr operator bool() const { return word_ != 0; }
 
   [[nodiscard]] QR_HOST_DEVICE constexpr u32 word() const { return word_; }
-  [[nodiscard]] QR_HOST_DEVICE constexpr ErrorCode code() const { return static_cast<ErrorCode>(word_ & 0xffU); }
+  [[nodiscard]] QR_HOST_DEVICE constexpr ErrorCode code() const {
+    return static_cast<ErrorCode>(word_ & 0xffU);
+  }
   /// The rank that was missing, disagreed, aborted or misused its workspace.
   [[nodiscard]] QR_HOST_DEVICE constexpr int culprit() const { return static_cast<u8>(word_ >> 8U); }
   /// The rank that noticed.
@@ -30,9 +32,10 @@ class Fault {
       case ErrorCode::kTimeout:
         return concat("rank ", reporter(), " timed out waiting for rank ", culprit());
       case ErrorCode::kMismatch:
-        return concat("ranks ", reporter(), " and ", culprit(),
-                      " made different calls: operation, count, dtype, codec, options and launch shape must agree, "
-                      "and so must the number of earlier calls, refused and captured ones included");
+        return concat(
+            "ranks ", reporter(), " and ", culprit(),
+            " made different calls: operation, count, dtype, codec, options and launch shape must agree, "
+            "and so must the number of earlier calls, refused and captured ones included");
       case ErrorCode::kAborted:
         return concat("rank ", culprit(), " aborted, or was closed during a call");
       case ErrorCode::kOverlap:
@@ -42,7 +45,8 @@ class Fault {
                       " has more blocks than the workspace has channels (see max_blocks), "
                       "fewer threads than there are ranks, or a Partition for another number of ranks");
       default:
-        return concat("rank ", culprit(), " got a wrong sum in the self-test: its peers' memory is not coherent");
+        return concat("rank ", culprit(),
+                      " got a wrong sum in the self-test: its peers' memory is not coherent");
     }
   }
 

@@ -3,8 +3,9 @@
 //   workspace = Header, then one channel for each block of a grid
 //   channel   = Signals | words (2 buffers) | payload (2 buffers x a slot for each rank)
 //
-// Peers write into a workspace and only its owner reads it. No boundary depends on the message, the codec or the
-// launch shape, so a rank that has gone on to the next call cannot disturb one that is finishing the last.
+// Peers write into a workspace and only its owner reads it. No boundary depends on the message, the codec or
+// the launch shape, so a rank that has gone on to the next call cannot disturb one that is finishing the
+// last.
 #pragma once
 
 #include <quick_reduce/core/basics.hpp>
@@ -16,8 +17,9 @@ inline constexpr u32 kLineBytes = 128;
 
 struct Header {
   alignas(kLineBytes) Array<std::byte, kLineBytes> stamp;  ///< Who owns the workspace. Only hosts read it.
-  alignas(kLineBytes) Array<u8, kMaxRanks> importers;  ///< Set by each rank while it has the workspace mapped.
-  alignas(kLineBytes) u32 fault;                           ///< The group's first failure. Any rank writes it.
+  alignas(
+      kLineBytes) Array<u8, kMaxRanks> importers;  ///< Set by each rank while it has the workspace mapped.
+  alignas(kLineBytes) u32 fault;                   ///< The group's first failure. Any rank writes it.
 };
 
 struct Signals {
@@ -40,7 +42,9 @@ struct Layout {
 
   /// Divides `bytes`, which must hold the header and `channels` of the smallest size.
   static constexpr Layout divide(int world, int channels, u32 bytes) {
-    const auto lines = [](std::size_t size) { return static_cast<u32>(size / detail::kLineBytes * detail::kLineBytes); };
+    const auto lines = [](std::size_t size) {
+      return static_cast<u32>(size / detail::kLineBytes * detail::kLineBytes);
+    };
     const u32 share = lines((bytes - sizeof(detail::Header)) / channels);
     const u32 sixth = (share - sizeof(detail::Signals)) / 6;
     return {world, channels, lines(sixth), lines(2 * sixth / world), share};

@@ -6,11 +6,12 @@
 QR_BEGIN_NAMESPACE
 namespace detail {
 
-/// One lane's packets between two handshakes: one to each rank and one from each. The buffer follows the channel's
-/// count of handshakes, so a block writes the one that its peers finished reading before the last handshake, also
-/// from one call to the next.
+/// One lane's packets between two handshakes: one to each rank and one from each. The buffer follows the
+/// channel's count of handshakes, so a block writes the one that its peers finished reading before the last
+/// handshake, also from one call to the next.
 ///
-/// A packet is cut into the widest pieces, and 64 lanes put theirs side by side, so that waves write whole lines.
+/// A packet is cut into the widest pieces, and 64 lanes put theirs side by side, so that waves write whole
+/// lines.
 template <class Packet, int Bytes>
 class PayloadMail {
  public:
@@ -19,12 +20,15 @@ class PayloadMail {
   }
 
   QR_DEVICE PayloadMail(Channel& channel, int lane)
-      : view_(channel.view()), block_(channel.place().block), buffer_(channel.counters().steps % 2), lane_(lane) {}
+      : view_(channel.view()),
+        block_(channel.place().block),
+        buffer_(channel.counters().steps % 2),
+        lane_(lane) {}
 
   /// `peer` must be the same throughout a wave.
   QR_DEVICE void send(int peer, const Packet& packet) const {
     for_each_piece(buffer_, view_.rank, [&](auto piece, int word, u32 offset) {
-      memcpy(&piece, &packet.words[word], sizeof(piece));
+      __builtin_memcpy(&piece, &packet.words[word], sizeof(piece));
       arch::store_payload(view_.workspaces[peer], offset, piece);
     });
   }
@@ -36,7 +40,7 @@ class PayloadMail {
       if constexpr (sizeof(piece) < sizeof(u32)) {
         packet.words[word] = piece;
       } else {
-        memcpy(&packet.words[word], &piece, sizeof(piece));
+        __builtin_memcpy(&packet.words[word], &piece, sizeof(piece));
       }
     });
     return packet;

@@ -24,8 +24,8 @@ class CallLog;
 
 }  // namespace detail
 
-/// One rank's picture of its group. Get it from Communicator::view() or make_view(). It stays valid as long as
-/// the workspaces and the Monitor behind it.
+/// One rank's picture of its group. Get it from Communicator::view() or make_view(). It stays valid as long
+/// as the workspaces and the Monitor behind it.
 struct View {
   Array<std::byte*, kMaxRanks> workspaces;  ///< Every rank's, as mapped on this rank's device.
   std::byte* own;                           ///< workspaces[rank], without the look-up.

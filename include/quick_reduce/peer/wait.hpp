@@ -12,7 +12,8 @@ QR_DEVICE Fault group_fault(const View& view) {
   return Fault(arch::load_relaxed(&view.own_at<Header>(0)->fault));
 }
 
-/// Tells this rank's host and, unless it came from a peer, every rank's kernels. The group's first fault wins.
+/// Tells this rank's host and, unless it came from a peer, every rank's kernels. The group's first fault
+/// wins.
 QR_DEVICE void report(const View& view, Fault fault) {
   if (const Fault earlier = group_fault(view)) fault = earlier;
   arch::store_relaxed(&view.control->fault, fault.word());
@@ -37,8 +38,14 @@ struct Watch {
   int ranks;
 
   static QR_DEVICE Watch of(const View& view, const u64* signatures, u64 signature) {
-    return {&view.own_at<Header>(0)->fault, view.control, signatures, signature, view.timeout_ticks, view.close_ticks,
-            view.rank, view.world()};
+    return {&view.own_at<Header>(0)->fault,
+            view.control,
+            signatures,
+            signature,
+            view.timeout_ticks,
+            view.close_ticks,
+            view.rank,
+            view.world()};
   }
 };
 
@@ -66,10 +73,12 @@ QR_COLD Verdict judge(Watch watch, int missing, u32 spins, u64 since) {
   if (request == Control::kAbort || (request == Control::kClose && now - since > watch.close_ticks)) {
     return {{ErrorCode::kAborted, watch.rank, watch.rank}, since};
   }
-  return {now - since > watch.timeout_ticks ? Fault(ErrorCode::kTimeout, missing, watch.rank) : Fault(), since};
+  return {now - since > watch.timeout_ticks ? Fault(ErrorCode::kTimeout, missing, watch.rank) : Fault(),
+          since};
 }
 
-/// Polls `ready()` until it holds or `watch()` gives a reason to give up. `missing()` names a rank still awaited.
+/// Polls `ready()` until it holds or `watch()` gives a reason to give up. `missing()` names a rank still
+/// awaited.
 template <class Ready, class Missing, class MakeWatch>
 QR_DEVICE Fault wait_until(Ready ready, Missing missing, MakeWatch watch) {
   Verdict verdict{};

@@ -1,5 +1,6 @@
-// Packets as self-validating words: seven bytes of payload and a one-byte tag in each atomic 8-byte store. A word
-// shows by itself that it has arrived, so there is no fence, and no payload can be mistaken for a signal.
+// Packets as self-validating words: seven bytes of payload and a one-byte tag in each atomic 8-byte store. A
+// word shows by itself that it has arrived, so there is no fence, and no payload can be mistaken for a
+// signal.
 #pragma once
 
 #include <quick_reduce/peer/channel.hpp>
@@ -23,7 +24,8 @@ struct Tagged {
     QR_UNROLL
     for (int i = 0; i < Packet::kWords; ++i) wire.halves[i] = packet.words[i];
     QR_UNROLL
-    for (int i = 0; i < Bytes / 8; ++i) wire.halves[refuge(i) / 4] |= packet.words[2 * i + 1] >> 24U << (refuge(i) % 4 * 8);
+    for (int i = 0; i < Bytes / 8; ++i)
+      wire.halves[refuge(i) / 4] |= packet.words[2 * i + 1] >> 24U << (refuge(i) % 4 * 8);
     QR_UNROLL
     for (int i = 0; i < kWords; ++i) wire.halves[2 * i + 1] = (wire.halves[2 * i + 1] & kPayload) | tag;
     return wire;
@@ -35,7 +37,8 @@ struct Tagged {
     for (int i = 0; i < Packet::kWords; ++i) packet.words[i] = halves[i];
     QR_UNROLL
     for (int i = 0; i < Bytes / 8; ++i) {
-      packet.words[2 * i + 1] = (halves[2 * i + 1] & kPayload) | halves[refuge(i) / 4] >> (refuge(i) % 4 * 8) << 24U;
+      packet.words[2 * i + 1] = (halves[2 * i + 1] & kPayload) | halves[refuge(i) / 4] >> (refuge(i) % 4 * 8)
+                                                                                              << 24U;
     }
     if constexpr (Bytes % 4 != 0) packet.words[Packet::kWords - 1] &= 0xffffU;
     return packet;
@@ -61,9 +64,8 @@ struct Tagged {
 
 /// One lane's packets in one exchange. Make it on every thread, after Channel::begin(), and finish() it.
 ///
-/// Sixteen lanes share a row of lines: one for each word of each sender in each phase. So a wave writes whole lines,
-/// and a thread's words lie at constant distances.
-/// The group has at most `MaxWorld` ranks.
+/// Sixteen lanes share a row of lines: one for each word of each sender in each phase. So a wave writes whole
+/// lines, and a thread's words lie at constant distances. The group has at most `MaxWorld` ranks.
 template <class Packet, int Bytes, int MaxWorld>
 class WordMail {
  public:
@@ -98,12 +100,13 @@ class WordMail {
       }
     } else {  // Larger packets leave no registers for all the peers' addresses.
       QR_NO_UNROLL
-      for (int distance = 1; distance < channel_.world(); ++distance) send(phase, channel_.peer(distance), wire);
+      for (int distance = 1; distance < channel_.world(); ++distance)
+        send(phase, channel_.peer(distance), wire);
     }
   }
 
-  /// The packets of the `Count` ranks from `first` on, polled together. `own` stands in for this rank's and for
-  /// those of ranks that do not exist. After a fault they are garbage.
+  /// The packets of the `Count` ranks from `first` on, polled together. `own` stands in for this rank's and
+  /// for those of ranks that do not exist. After a fault they are garbage.
   template <int Count>
   [[nodiscard]] QR_DEVICE Array<Wire, Count> receive(Phase phase, int first, const Wire& own) const {
     const u64* from = channel_.view().template own_at<u64>(box(phase, first));
@@ -113,7 +116,8 @@ class WordMail {
     const auto ready = [&] {
       QR_UNROLL
       for (int j = 0; j < Count; ++j) {
-        if (first + j < channel_.world() && first + j != channel_.rank()) wires[j] = load(from + j * Wire::kWords * kRowLanes);
+        if (first + j < channel_.world() && first + j != channel_.rank())
+          wires[j] = load(from + j * Wire::kWords * kRowLanes);
       }
       u32 difference = 0;
       QR_UNROLL
@@ -147,8 +151,8 @@ class WordMail {
     const View& view = channel_.view();
     const u32 end = view.layout.words(channel_.place().block, 2);
     QR_NO_UNROLL
-    for (u32 at = view.layout.words(channel_.place().block, 0) + channel_.place().thread * sizeof(u64); at < end;
-         at += channel_.place().threads * sizeof(u64)) {
+    for (u32 at = view.layout.words(channel_.place().block, 0) + channel_.place().thread * sizeof(u64);
+         at < end; at += channel_.place().threads * sizeof(u64)) {
       arch::store_relaxed(view.own_at<u64>(at), u64{0});
     }
     channel_.handshake();

@@ -1,6 +1,7 @@
 // Device primitives on NVIDIA GPUs. See ../host/device.hpp for what each function means.
 #pragma once
 
+#include <quick_reduce/arch/cuda/tensor_access.hpp>
 #include <quick_reduce/arch/gpu/grid.hpp>
 
 QR_BEGIN_NAMESPACE
@@ -58,7 +59,10 @@ QR_DEVICE void store_contended(u32* to, u32 word) { *to = word; }
 
 QR_DEVICE u64 claim(u64* lock, u64 taken) {
   u64 word;
-  asm volatile("atom.relaxed.gpu.global.exch.b64 %0, [%1], %2;" : "=l"(word) : "l"(lock), "l"(taken) : "memory");
+  asm volatile("atom.relaxed.gpu.global.exch.b64 %0, [%1], %2;"
+               : "=l"(word)
+               : "l"(lock), "l"(taken)
+               : "memory");
   return word;
 }
 
@@ -100,48 +104,6 @@ QR_DEVICE u32 poll_flag(const u32* flag) {
 }
 
 QR_DEVICE void acquire() {}
-
-// Every access must be aligned to its size here, so an unaligned vector moves as words and half words.
-// Aligned ones are marked evict-first, which keeps the workspace in L2.
-
-template <bool Aligned>
-QR_DEVICE Vector load_tensor(const void* from) {
-  if constexpr (Aligned) {
-    Vector v;
-    asm volatile("ld.global.cs.v4.u32 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(v.words[0]), "=r"(v.words[1]), "=r"(v.words[2]), "=r"(v.words[3])
-                 : "l"(from)
-                 : "memory");
-    return v;
-  } else {
-    const auto* halves = static_cast<const u16*>(from);
-    const u32 skew = reinterpret_cast<std::uintptr_t>(from) / 2 % 2;
-    const auto* words = reinterpret_cast<const u32*>(halves + skew);
-    const Array<u32, 3> middle{words[0], words[1], words[2]};
-    if (skew == 0) return {{middle[0], middle[1], middle[2], words[3]}};
-    return {{__byte_perm(halves[0], middle[0], 0x5410), __byte_perm(middle[0], middle[1], 0x5432),
-             __byte_perm(middle[1], middle[2], 0x5432), __byte_perm(middle[2], halves[7], 0x5432)}};
-  }
-}
-
-template <bool Aligned>
-QR_DEVICE void store_tensor(void* to, const Vector& vector) {
-  if constexpr (Aligned) {
-    __stcs(static_cast<uint4*>(to), detail::bit_cast<uint4>(vector));
-  } else {
-    auto* halves = static_cast<u16*>(to);
-    const u32 skew = reinterpret_cast<std::uintptr_t>(to) / 2 % 2;
-    auto* words = reinterpret_cast<u32*>(halves + skew);
-    QR_UNROLL
-    for (int i = 0; i < 3; ++i) words[i] = __funnelshift_r(vector.words[i], vector.words[i + 1], 16 * skew);
-    if (skew == 0) {
-      words[3] = vector.words[3];
-    } else {
-      halves[0] = static_cast<u16>(vector.words[0]);
-      halves[7] = static_cast<u16>(vector.words[3] >> 16U);
-    }
-  }
-}
 
 }  // namespace arch
 QR_END_NAMESPACE

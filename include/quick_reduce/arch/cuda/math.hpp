@@ -25,7 +25,10 @@ QR_HOST_DEVICE Float2 widen_fp16(u32 pair) {
 }
 
 QR_HOST_DEVICE u32 narrow_fp16(Float2 v) { return detail::bit_cast<u32>(__floats2half2_rn(v.x, v.y)); }
-QR_HOST_DEVICE u32 narrow_bf16(Float2 v) { return detail::bit_cast<u32>(__floats2bfloat162_rn(v.x, v.y)); }
+template <bool AnyNan>
+QR_HOST_DEVICE u32 narrow_bf16(Float2 v) {
+  return detail::bit_cast<u32>(__floats2bfloat162_rn(v.x, v.y));
+}
 
 QR_HOST_DEVICE u32 max_i16x2(u32 a, u32 b, u32 c) { return __vimax3_s16x2(a, b, c); }
 QR_HOST_DEVICE u32 max_u16x2(u32 a, u32 b, u32 c) { return __vimax3_u16x2(a, b, c); }
@@ -37,7 +40,8 @@ QR_HOST_DEVICE u32 fma_fp16x2(u32 a, u32 b, u32 c) {
   return bit_cast<u32>(__hfma2(bit_cast<__half2>(a), bit_cast<__half2>(b), bit_cast<__half2>(c)));
 }
 
-QR_HOST_DEVICE float fma(float a, float b, float c) { return __fmaf_rn(a, b, c); }
+QR_HOST_DEVICE Float2 multiply(Float2 a, float b) { return {a.x * b, a.y * b}; }
+QR_HOST_DEVICE Float2 fma(Float2 a, float b, float c) { return {__fmaf_rn(a.x, b, c), __fmaf_rn(a.y, b, c)}; }
 QR_HOST_DEVICE float reciprocal(float x) { return __frcp_rn(x); }
 
 // In assembly, because --use_fast_math would make the intrinsic flush subnormals.

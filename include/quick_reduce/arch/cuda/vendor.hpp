@@ -11,7 +11,8 @@ namespace arch {
 inline constexpr const char* kBackendName = "CUDA";
 inline constexpr const char* kQueueVariable = "CUDA_DEVICE_MAX_CONNECTIONS";
 inline constexpr int kDefaultQueues = 8;
-inline constexpr const char* kIpcAdvice = "ranks need one node, one IPC namespace and peer access between GPUs";
+inline constexpr const char* kIpcAdvice =
+    "ranks need one node, one IPC namespace and peer access between GPUs";
 
 using DeviceProperties = cudaDeviceProp;
 using PointerAttributes = cudaPointerAttributes;
@@ -30,7 +31,9 @@ inline cudaError_t allocate_pinned(void** memory, std::size_t bytes) {
 inline cudaError_t free_pinned(void* memory) { return cudaFreeHost(memory); }
 
 inline constexpr const char* kPeerMemoryAdvice = "from cudaMalloc";
-inline bool is_peer_memory(const cudaPointerAttributes& memory) { return memory.type == cudaMemoryTypeDevice; }
+inline bool is_peer_memory(const cudaPointerAttributes& memory) {
+  return memory.type == cudaMemoryTypeDevice;
+}
 
 inline cudaError_t allocation_range(void** base, std::size_t* bytes, void* memory) {
   // Only the driver API knows. Asking the runtime for the entry point saves users from linking the driver.
@@ -44,13 +47,15 @@ inline cudaError_t pageable_access(int* supported, int device) {
   return cudaDeviceGetAttribute(supported, cudaDevAttrPageableMemoryAccess, device);
 }
 
-inline cudaError_t stream_id(cudaStream_t stream, unsigned long long* id) { return cudaStreamGetId(stream, id); }
+inline cudaError_t stream_id(cudaStream_t stream, unsigned long long* id) {
+  return cudaStreamGetId(stream, id);
+}
 
 /// Code for sm_80 has no await_earlier_kernel(), even when it runs on a later GPU.
 inline bool can_start_early(const cudaFuncAttributes& kernel) { return kernel.ptxVersion >= 90; }
 
-inline cudaError_t launch_kernel(const void* kernel, dim3 grid, dim3 block, void** arguments, cudaStream_t stream,
-                                 bool early) {
+inline cudaError_t launch_kernel(const void* kernel, dim3 grid, dim3 block, void** arguments,
+                                 cudaStream_t stream, bool early) {
   cudaLaunchAttribute attribute{};
   attribute.id = cudaLaunchAttributeProgrammaticStreamSerialization;
   attribute.val.programmaticStreamSerializationAllowed = 1;

@@ -25,7 +25,8 @@ QR_DEVICE Place this_flat_place() {
           static_cast<int>(gridDim.x)};
 }
 
-/// The block's one uninitialized `T` in shared memory: `__shared__ T`, spelled so that it also runs on the host.
+/// The block's one uninitialized `T` in shared memory: `__shared__ T`, spelled so that it also runs on the
+/// host.
 template <class T>
 QR_DEVICE T& block_shared() {
   __shared__ T storage;

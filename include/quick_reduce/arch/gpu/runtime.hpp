@@ -30,7 +30,8 @@ inline bool succeeded(Status status) {
 template <class... Parts>
 void check(Status status, const Parts&... action) {
   if (succeeded(status)) return;
-  throw Error(ErrorCode::kRuntime, detail::concat("could not ", action..., ": ", QR_VENDOR(GetErrorString)(status)));
+  throw Error(ErrorCode::kRuntime,
+              detail::concat("could not ", action..., ": ", QR_VENDOR(GetErrorString)(status)));
 }
 
 // Devices.
@@ -54,8 +55,8 @@ inline DeviceInfo device_info(int device) {
   check(QR_VENDOR(GetDeviceProperties)(&gpu, device), "query GPU ", device);
   check(clock_rate_khz(&khz, device), "query the clock of GPU ", device);
   const u64 uuid = detail::hash_text({gpu.uuid.bytes, sizeof(gpu.uuid.bytes)});
-  return {gpu.name, detail::hash(uuid, gpu.pciDomainID, gpu.pciBusID, gpu.pciDeviceID), gpu.multiProcessorCount,
-          static_cast<u64>(khz)};
+  return {gpu.name, detail::hash(uuid, gpu.pciDomainID, gpu.pciBusID, gpu.pciDeviceID),
+          gpu.multiProcessorCount, static_cast<u64>(khz)};
 }
 
 inline int concurrent_streams() {
@@ -83,7 +84,9 @@ inline OwnedStream make_stream() {
   return OwnedStream(stream);
 }
 
-inline void synchronize(Stream stream) { check(QR_VENDOR(StreamSynchronize)(stream), "synchronize a stream"); }
+inline void synchronize(Stream stream) {
+  check(QR_VENDOR(StreamSynchronize)(stream), "synchronize a stream");
+}
 
 inline u64 queue_of(Stream stream) {
   unsigned long long id = 0;
@@ -105,8 +108,8 @@ inline Allocation allocate(std::size_t bytes, Memory kind) {
     check(allocate_pinned(&memory, bytes), "pin ", bytes, " bytes of host memory");
     return {memory, [](void* pinned) { succeeded(free_pinned(pinned)); }};
   }
-  check(kind == Memory::kPeer ? allocate_peer(&memory, bytes) : QR_VENDOR(Malloc)(&memory, bytes), "allocate ", bytes,
-        " bytes on the GPU");
+  check(kind == Memory::kPeer ? allocate_peer(&memory, bytes) : QR_VENDOR(Malloc)(&memory, bytes),
+        "allocate ", bytes, " bytes on the GPU");
   return {memory, [](void* allocated) { succeeded(QR_VENDOR(Free)(allocated)); }};
 }
 
@@ -176,7 +179,8 @@ template <class... Parameters>
 void launch(void (*kernel)(Parameters...), Dim3 grid, Dim3 block, Stream stream, bool early,
             std::common_type_t<Parameters>... arguments) {
   void* pointers[] = {&arguments..., nullptr};
-  check(launch_kernel(reinterpret_cast<const void*>(kernel), grid, block, pointers, stream, early), "launch a kernel");
+  check(launch_kernel(reinterpret_cast<const void*>(kernel), grid, block, pointers, stream, early),
+        "launch a kernel");
 }
 
 // Graphs and events, for programs that are written once for all back ends.

@@ -26,7 +26,6 @@ QR_DEVICE int afresh(int value) {
 inline constexpr int kWaveSize = 64;  // Or a multiple of the real size.
 inline constexpr int kPacketRegisters = 16;
 
-
 QR_DEVICE void await_earlier_kernel() {}
 QR_DEVICE void admit_next_kernel() {}
 
@@ -120,15 +119,26 @@ QR_DEVICE void acquire() { __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, ""); }
 // Global memory takes vectors at any alignment.
 using LooseWords4 = u32 __attribute__((ext_vector_type(4), aligned(2), may_alias));
 
-template <bool Aligned>
-QR_DEVICE Vector load_tensor(const void* from) {
-  const Words4 words = *static_cast<const LooseWords4*>(from);
-  return detail::bit_cast<Vector>(words);
+inline constexpr bool kAlignmentMatters = false;
+
+template <bool Aligned, int N>
+QR_DEVICE Array<Vector, N> load_tensor(const void* from) {
+  Array<Vector, N> run;
+  QR_UNROLL
+  for (int i = 0; i < N; ++i) {
+    const Words4 words = static_cast<const LooseWords4*>(from)[i];
+    run[i] = {{words.x, words.y, words.z, words.w}};
+  }
+  return run;
 }
 
-template <bool Aligned>
-QR_DEVICE void store_tensor(void* to, const Vector& vector) {
-  *static_cast<LooseWords4*>(to) = detail::bit_cast<Words4>(vector);
+template <bool Aligned, int N>
+QR_DEVICE void store_tensor(void* to, const Array<Vector, N>& run) {
+  QR_UNROLL
+  for (int i = 0; i < N; ++i) {
+    static_cast<LooseWords4*>(to)[i] =
+        Words4{run[i].words[0], run[i].words[1], run[i].words[2], run[i].words[3]};
+  }
 }
 
 }  // namespace arch

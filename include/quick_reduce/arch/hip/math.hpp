@@ -37,12 +37,14 @@ QR_HOST_DEVICE u32 narrow_fp16(Float2 v) {
   return pair_of(__builtin_convertvector((Lanes<float>{v.x, v.y}), Lanes<_Float16>));
 }
 
+template <bool AnyNan>
 QR_HOST_DEVICE u32 narrow_bf16(Float2 v) {
 #if defined(__gfx950__)
   return pair_of(__builtin_convertvector((Lanes<float>{v.x, v.y}), Lanes<__bf16>));
 #else
   const auto round = [](float x) {
-    return __builtin_isnan(x) ? ~detail::kSignBit : detail::round_bits(__builtin_bit_cast(u32, x), 16);
+    return AnyNan && __builtin_isnan(x) ? ~detail::kSignBit
+                                        : detail::round_bits(__builtin_bit_cast(u32, x), 16);
   };
   return __builtin_amdgcn_perm(round(v.y), round(v.x), 0x07060302);
 #endif
@@ -67,7 +69,17 @@ QR_HOST_DEVICE u32 fma_fp16x2(u32 a, u32 b, u32 c) {
   return pair_of(__builtin_elementwise_fma(lanes<_Float16>(a), lanes<_Float16>(b), lanes<_Float16>(c)));
 }
 
-QR_HOST_DEVICE float fma(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
+QR_HOST_DEVICE Float2 multiply(Float2 a, float b) {
+  const auto product = Lanes<float>{a.x, a.y} * b;
+  return {product.x, product.y};
+}
+
+QR_HOST_DEVICE Float2 fma(Float2 a, float b, float c) {
+  const auto result =
+      __builtin_elementwise_fma(Lanes<float>{a.x, a.y}, Lanes<float>{b, b}, Lanes<float>{c, c});
+  return {result.x, result.y};
+}
+
 QR_HOST_DEVICE float reciprocal(float x) { return 1.0F / x; }
 
 QR_HOST_DEVICE float add(float a, float b) {

@@ -32,7 +32,8 @@ inline hipError_t allocate_pinned(void** memory, std::size_t bytes) {
 
 inline hipError_t free_pinned(void* memory) { return hipHostFree(memory); }
 
-inline constexpr const char* kPeerMemoryAdvice = "from hipExtMallocWithFlags(hipDeviceMallocUncached), not hipMalloc";
+inline constexpr const char* kPeerMemoryAdvice =
+    "from hipExtMallocWithFlags(hipDeviceMallocUncached), not hipMalloc";
 inline bool is_peer_memory(const hipPointerAttribute_t& memory) {
   return memory.type == hipMemoryTypeDevice && memory.allocationFlags == hipDeviceMallocUncached;
 }
@@ -57,8 +58,8 @@ inline hipError_t stream_id(hipStream_t stream, unsigned long long* id) {
 
 inline bool can_start_early(const hipFuncAttributes& /*kernel*/) { return false; }
 
-inline hipError_t launch_kernel(const void* kernel, dim3 grid, dim3 block, void** arguments, hipStream_t stream,
-                                bool /*early*/) {
+inline hipError_t launch_kernel(const void* kernel, dim3 grid, dim3 block, void** arguments,
+                                hipStream_t stream, bool /*early*/) {
   return hipLaunchKernel(kernel, grid, block, arguments, 0, stream);
 }
 

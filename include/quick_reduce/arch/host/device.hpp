@@ -44,8 +44,8 @@ inline constexpr int kWaveSize = 1;
 /// How many registers a thread may fill with packets in flight.
 inline constexpr int kPacketRegisters = 40;
 
-/// For kernels launched early. Nothing may be read or written before the first. The second lets the next kernel take
-/// up room on the device, so every peer must be known to be running.
+/// For kernels launched early. Nothing may be read or written before the first. The second lets the next
+/// kernel take up room on the device, so every peer must be known to be running.
 inline void await_earlier_kernel() {}
 inline void admit_next_kernel() {}
 
@@ -103,19 +103,23 @@ inline u32 poll_flag(const u32* flag) {
 
 inline void acquire() {}
 
-// Sixteen bytes of a tensor that are touched once. The address is a multiple of 16, or else of 2.
+// `N` consecutive vectors of a tensor that are touched once. The address is a multiple of 16 if `Aligned`,
+// and else of 2. An unaligned load may also read the 14 bytes on either side.
 
-template <bool Aligned>
-Vector load_tensor(const void* from) {
-  Vector vector;
-  memcpy(&vector, from, sizeof(vector));
-  return vector;
+template <bool Aligned, int N>
+Array<Vector, N> load_tensor(const void* from) {
+  Array<Vector, N> run;
+  memcpy(&run, from, sizeof(run));
+  return run;
 }
 
-template <bool Aligned>
-void store_tensor(void* to, const Vector& vector) {
-  memcpy(to, &vector, sizeof(vector));
+template <bool Aligned, int N>
+void store_tensor(void* to, const Array<Vector, N>& run) {
+  memcpy(to, &run, sizeof(run));
 }
+
+/// Whether unaligned access differs from aligned.
+inline constexpr bool kAlignmentMatters = false;
 
 }  // namespace arch
 QR_END_NAMESPACE

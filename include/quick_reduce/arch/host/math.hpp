@@ -19,6 +19,9 @@ QR_HOST_DEVICE u32 narrow_fp16(Float2 v) {
   return low_lanes(detail::float_to_fp16(v.x), detail::float_to_fp16(v.y));
 }
 
+/// `AnyNan` may be false for what was computed from bf16 values, whose NaNs have no payload in their low
+/// half.
+template <bool AnyNan>
 QR_HOST_DEVICE u32 narrow_bf16(Float2 v) {
   return low_lanes(detail::float_to_bf16(v.x), detail::float_to_bf16(v.y));
 }
@@ -59,7 +62,10 @@ QR_HOST_DEVICE u32 fma_fp16x2(u32 a, u32 b, u32 c) {
   return narrow_fp16({fma_to_odd(x.x, y.x, z.x), fma_to_odd(x.y, y.y, z.y)});
 }
 
-QR_HOST_DEVICE float fma(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
+QR_HOST_DEVICE Float2 multiply(Float2 a, float b) { return {a.x * b, a.y * b}; }
+QR_HOST_DEVICE Float2 fma(Float2 a, float b, float c) {
+  return {__builtin_fmaf(a.x, b, c), __builtin_fmaf(a.y, b, c)};
+}
 
 /// Correctly rounded.
 QR_HOST_DEVICE float reciprocal(float x) { return 1.0F / x; }

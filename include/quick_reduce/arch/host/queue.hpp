@@ -24,7 +24,8 @@ class Queue {
   Queue() : worker_([tasks = tasks_] { tasks->run(); }) {
     const std::scoped_lock lock(registry().mutex);
     auto& all = registry().all;
-    all.erase(std::remove_if(all.begin(), all.end(), [](const auto& tasks) { return tasks.expired(); }), all.end());
+    all.erase(std::remove_if(all.begin(), all.end(), [](const auto& tasks) { return tasks.expired(); }),
+              all.end());
     all.push_back(tasks_);
     id_ = ++registry().made;
   }

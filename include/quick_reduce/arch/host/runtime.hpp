@@ -61,7 +61,8 @@ inline Allocation allocate(std::size_t bytes, Memory kind) {
   if (kind == Memory::kPeer) return SharedMemory::create(bytes);
   constexpr std::size_t kAlignment = 256;
   void* memory = std::aligned_alloc(kAlignment, detail::round_up(bytes + 1, kAlignment));
-  if (memory == nullptr) throw Error(ErrorCode::kRuntime, detail::concat("could not allocate ", bytes, " bytes"));
+  if (memory == nullptr)
+    throw Error(ErrorCode::kRuntime, detail::concat("could not allocate ", bytes, " bytes"));
   return {memory, std::free};
 }
 
@@ -79,8 +80,8 @@ inline void fill(void* to, u8 byte, std::size_t bytes, Stream stream) {
 /// False only if kernels on `device` certainly cannot access `memory`.
 inline bool is_reachable(const void* /*memory*/, int /*device*/) { return true; }
 
-/// How many bytes from `memory` on can serve as a workspace. Any host memory is coherent, but only the size of
-/// the library's own is known.
+/// How many bytes from `memory` on can serve as a workspace. Any host memory is coherent, but only the size
+/// of the library's own is known.
 inline std::size_t coherent_bytes(void* memory) {
   const std::size_t bytes = SharedMemory::size_of(memory);
   return bytes > 0 ? bytes : std::numeric_limits<std::size_t>::max();
@@ -95,7 +96,9 @@ inline Allocation import_memory(const IpcHandle& handle) { return SharedMemory::
 /// Loads a kernel on the current device, and says whether it may be launched early.
 inline bool load_kernel(const void* /*kernel*/) { return false; }
 /// For each compute unit.
-inline int resident_blocks(const void* /*kernel*/, int /*threads*/, std::size_t /*shared_bytes*/) { return 1; }
+inline int resident_blocks(const void* /*kernel*/, int /*threads*/, std::size_t /*shared_bytes*/) {
+  return 1;
+}
 
 /// An `early` kernel may start before the one ahead of it has ended: see await_earlier_kernel().
 template <class... Parameters>
@@ -104,7 +107,8 @@ void launch(void (*kernel)(Parameters...), Dim3 grid, Dim3 block, Stream stream,
   const auto blocks = static_cast<int>(grid.x * grid.y * grid.z);
   const auto threads = static_cast<int>(block.x * block.y * block.z);
   if (blocks < 1 || threads < 1 || threads > 1024) {
-    throw Error(ErrorCode::kRuntime, detail::concat("could not launch ", blocks, " blocks of ", threads, " threads"));
+    throw Error(ErrorCode::kRuntime,
+                detail::concat("could not launch ", blocks, " blocks of ", threads, " threads"));
   }
   resolve(stream).push([=] { run_grid(blocks, threads, [&] { kernel(arguments...); }); });
 }
@@ -114,7 +118,9 @@ void launch(void (*kernel)(Parameters...), Dim3 grid, Dim3 block, Stream stream,
 using Graph = std::vector<Queue::Task>;
 
 inline void begin_capture(Stream stream) { resolve(stream).captured().emplace(); }
-inline Graph end_capture(Stream stream) { return std::exchange(resolve(stream).captured(), {}).value_or(Graph()); }
+inline Graph end_capture(Stream stream) {
+  return std::exchange(resolve(stream).captured(), {}).value_or(Graph());
+}
 
 inline void replay(const Graph& graph, Stream stream) {
   for (const auto& task : graph) resolve(stream).push(task);

@@ -1,5 +1,5 @@
-// Memory shared between processes, on Linux. It has no name in the file system, so a killed process leaks nothing:
-// peers open it through the owner's file descriptor in /proc.
+// Memory shared between processes, on Linux. It has no name in the file system, so a killed process leaks
+// nothing: peers open it through the owner's file descriptor in /proc.
 #pragma once
 
 #include <quick_reduce/arch/runtime_types.hpp>
@@ -31,8 +31,8 @@ class SharedMemory {
     if (found == table().mappings.end()) {
       throw Error(ErrorCode::kRuntime, "could not export the workspace: it is not shared memory");
     }
-    return detail::bit_cast<IpcHandle>(Handle{getpid(), found->second.file, inode_of(found->second.file),
-                                              found->second.bytes, {}});
+    return detail::bit_cast<IpcHandle>(
+        Handle{getpid(), found->second.file, inode_of(found->second.file), found->second.bytes, {}});
   }
 
   static Allocation open_handle(const IpcHandle& exported) {
@@ -102,7 +102,7 @@ class SharedMemory {
   }
 
   static u64 inode_of(int file) {
-    struct stat status {};
+    struct stat status{};
     return fstat(file, &status) == 0 ? status.st_ino : 0;
   }
 
