@@ -65,7 +65,6 @@ class Report {
     }
     std::printf("%5d %5s %5s %10zu %10.2f  %s\n", row.world, row.dtype.c_str(), row.level.c_str(), row.bytes,
                 row.timing.device_us, note.c_str());
-    static_cast<void>(std::fflush(stdout));
     write(concat(row.world, ',', row.dtype, ',', row.level, ',', row.bytes, ',', row.timing.device_us, ',',
                  plan, ',', row.timing.host_us, ',', link_use));
   }

@@ -15,10 +15,17 @@ struct Arguments {
   std::size_t max_bytes = common::kOnGpu ? 16U << 20U : 256U << 10U;
 };
 
+/// So that a hang is reported soon.
+qr::Config impatient() {
+  qr::Config config;
+  config.timeout = std::chrono::seconds(common::kOnGpu ? 5 : 60);
+  return config;
+}
+
 class Soak {
  public:
   Soak(int world, const Arguments& arguments)
-      : ranks_(world),
+      : ranks_(world, impatient()),
         checkers_(common::make_checkers(ranks_, arguments.max_bytes + kMaxOffset * sizeof(float))),
         random_(arguments.seed * qr::kMaxRanks + world),
         max_bytes_(arguments.max_bytes) {}

@@ -34,7 +34,7 @@ qr_add_test(bit_pattern qr_bit_pattern_test)
 qr_add_test(qr_demo qr_demo --count 100000)
 qr_add_test(qr_files bash ${CMAKE_CURRENT_SOURCE_DIR}/qr_files_test $<TARGET_FILE:qr_files>)
 qr_add_test(qr_bench qr_bench --ranks 1,3 --bytes 6,20KiB --repeats 1 --pin-codec --csv qr_bench.csv)
-qr_add_test(qr_stress qr_stress --calls 600)
+qr_add_test(qr_stress qr_stress)
 if(TARGET qr_mpi)
   qr_add_test(qr_mpi ${MPIEXEC_EXECUTABLE} -n 2 $<TARGET_FILE:qr_mpi>)
   set_tests_properties(qr_mpi PROPERTIES ENVIRONMENT

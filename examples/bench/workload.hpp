@@ -48,7 +48,9 @@ struct Compare {
     const qr::i64 index = first + i % count + (operation == qr::Operation::kReduceScatter ? rank * count : 0);
     float sum = 0;
     for (int source = 0; source < world; ++source) {
-      if (!gathers || source == i / count) sum += qr::to_float(sample<T>(source, index));
+      // A plain addition could be fused with the multiplication that makes the sample.
+      if (!gathers || source == i / count)
+        sum = qr::arch::add({sum, 0}, {qr::to_float(sample<T>(source, index)), 0}).x;
     }
     const float value = qr::to_float(output[i]);
     findings[thread].noise += static_cast<double>(value - sum) * (value - sum);

@@ -5,6 +5,7 @@
 
 #include <CLI/CLI.hpp>
 
+#include <cstdio>
 #include <iostream>
 
 #include "ranks.hpp"
@@ -38,6 +39,7 @@ inline std::string describe_device() {
 template <class Declare, class Run>
 int run_program(int argc, char** argv, const char* purpose, Declare declare, Run run) noexcept {
   try {
+    static_cast<void>(std::setvbuf(stdout, nullptr, _IOLBF, 0));  // Progress shows in a pipe too.
     allow_many_streams();
     CLI::App app(purpose);
     declare(app);

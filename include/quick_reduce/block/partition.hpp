@@ -65,13 +65,15 @@ class Partition {
  private:
   template <class Span>
   [[nodiscard]] QR_HOST_DEVICE Span span(int shard, u64 packet) const {
+    const u64 offset = packet * Span::kSize;
+    const i64 end = count_ + shard * piece_length_;
     if (QR_RARELY(is_batch_invariant())) {
-      const auto window = static_cast<u32>(shard * shard_windows_ + packet / Span::kLanes);
+      const auto window = static_cast<u32>(shard * shard_windows_ + offset / kWindow);
       const i64 row = window / row_windows_ * row_length_;
-      return Span(row + Span::start_of(window % row_windows_ * Span::kLanes + packet % Span::kLanes),
-                  detail::min(row + row_length_, count_ + shard * piece_length_));
+      return Span(row + i64{window % row_windows_} * kWindow + offset % kWindow,
+                  detail::min(row + row_length_, end));
     }
-    return Span(shard * shard_length_ + Span::start_of(packet), count_ + shard * piece_length_);
+    return Span(shard * shard_length_ + offset, end);
   }
 
   Operation operation_;

@@ -40,9 +40,8 @@ QR_HOST_DEVICE constexpr int batch_of(int registers) {
   return 4 * registers <= arch::kPacketRegisters ? 4 : 2;
 }
 
-/// Exact values form no quantization block, so they can lie where accesses coalesce best.
 template <class Codec, class T>
-using SpanOf = Span<T, Codec::kValues, kIsLossless<Codec>>;
+using SpanOf = Span<T, Codec::kValues>;
 
 template <class Codec>
 using PacketOf = Packet<Codec::kBytes>;

@@ -27,8 +27,9 @@ struct NoCast {
     const u32 power = (150U - shift) << 23U;
     const u32 mask = ((1U << Bits) - 1) << shift;
     const float zero = detail::bit_cast<float>(power) + (1U << (Bits - 1U));
-    return {arch::add(detail::bit_cast<float>(arch::and_or(lanes, mask, power)), -zero),
-            arch::add(detail::bit_cast<float>(arch::and_or(lanes >> 16U, mask, power)), -zero)};
+    return arch::add({detail::bit_cast<float>(arch::and_or(lanes, mask, power)),
+                      detail::bit_cast<float>(arch::and_or(lanes >> 16U, mask, power))},
+                     {-zero, -zero});
   }
 };
 

@@ -47,7 +47,7 @@ struct Int {
     for (int i = 0; i < kValues / 2; ++i) {
       const auto field = Packing::get(packet.words, i);
       const Float2 codes = Cast::template from_codes<Bits>(field.lanes, field.shift);
-      values.set_pair(i, {codes.x * step, codes.y * step});
+      values.set_pair(i, arch::multiply(codes, step));
     }
     return values;
   }

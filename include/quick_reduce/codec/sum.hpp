@@ -20,8 +20,12 @@ class Sum {
     if constexpr (!kIsLossless<Codec>) doubt_ += Codec::magnitude(packet) * (kWeight * Codec::kError);
     const auto values = Codec::decode(packet, kWeight);
     QR_UNROLL
-    for (int i = 0; i < kValues; ++i) {
-      sums_[i] = kIsLossless<Codec> ? arch::add(sums_[i], values[i]) : sums_[i] + values[i];
+    for (int i = 0; i < kValues / 2; ++i) {
+      const Float2 before{sums_[2 * i], sums_[2 * i + 1]};
+      const Float2 after =
+          kIsLossless<Codec> ? arch::add(before, values.pair(i)) : arch::add_freely(before, values.pair(i));
+      sums_[2 * i] = after.x;
+      sums_[2 * i + 1] = after.y;
     }
   }
 

@@ -20,7 +20,7 @@ int max_blocks(const View& view, void (*kernel)(Parameters...), Dim3 block, std:
   arch::load_kernel(function);
   const int resident = arch::resident_blocks(function, threads, shared_bytes);
   detail::require(resident > 0, "block of ", threads, " threads is too large for this kernel");
-  return detail::safe_blocks(view, resident);
+  return detail::safe_blocks(view, resident * detail::round_up(threads, arch::kWaveSize), threads);
 }
 
 /// Makes a kernel of one's own the rank's next call. `start(view)` must launch it on `stream`, with `blocks`

@@ -14,9 +14,14 @@
 QR_BEGIN_NAMESPACE
 namespace detail {
 
-/// The largest grid that stays within this rank's share of the device, at `resident` blocks a compute unit.
-inline int safe_blocks(const View& view, int resident) {
-  return std::clamp(view.compute_units * resident / view.device_shares, 1, view.layout.channels);
+/// The largest grid that stays within this rank's share of the device, if a compute unit has the resources
+/// for `resident` threads. A block's waves are dealt out over four schedulers, each with its own registers,
+/// so blocks of an odd size do not pack as tightly as the sum suggests. They count as the next power of two.
+inline int safe_blocks(const View& view, int resident, int threads) {
+  int padded = arch::kWaveSize;
+  while (padded < threads) padded *= 2;
+  return std::clamp(view.compute_units * max(resident / padded, 1) / view.device_shares, 1,
+                    view.layout.channels);
 }
 
 /// `Codec` is as the user names it.
@@ -70,11 +75,11 @@ class Planner {
   }
 
   [[nodiscard]] int budget(int threads) const {
-    const int padded = round_up(std::clamp(threads, 1, Schedule::kMaxThreads), arch::kWaveSize);
     // On the CPU, threads that do not fit take turns.
-    const int blocks = arch::kWaveSize == 1 && call_.options.schedule
-                           ? view_.layout.channels
-                           : safe_blocks(view_, max(arch::kTuning.resident_threads / padded, 1));
+    const int blocks =
+        arch::kWaveSize == 1 && call_.options.schedule
+            ? view_.layout.channels
+            : safe_blocks(view_, arch::kTuning.resident_threads, min(threads, Schedule::kMaxThreads));
     return call_.options.max_blocks > 0 ? min(blocks, call_.options.max_blocks) : blocks;
   }
 
@@ -85,7 +90,7 @@ class Planner {
            arch::kTuning.trip_bytes + (kIsLossless<Wire> ? 0 : arch::kTuning.codec_bytes);
   }
 
-  /// As few packets for each thread as the budget allows. Beyond two exchanges, the pipeline's overlap wins.
+  /// As few packets for each thread as the budget allows. Beyond four trips, the pipeline's overlap wins.
   [[nodiscard]] std::optional<Schedule> low_latency(Algorithm algorithm) const {
     const Partition partition = call_.partition(world_, algorithm);
     const bool one_shot = algorithm == Algorithm::kOneShot && world_ > 1;
@@ -102,8 +107,8 @@ class Planner {
     const int capacity = exchange_capacity<Wire>(view_.layout, one_shot);
     if (auto schedule = spread(Small::kValues, exchange_capacity<Small>(view_.layout, one_shot), 1, 1))
       return schedule;
-    for (const int exchanges : {1, 2}) {
-      for (const int depth : {1, 2}) {
+    for (int exchanges = 1; exchanges <= (one_shot ? 4 : 2); ++exchanges) {
+      for (int depth = 1; depth <= (exchanges == 1 ? 4 : 2); ++depth) {
         if (auto schedule = spread(Wire::kValues, capacity, depth, exchanges)) return schedule;
       }
     }
@@ -114,7 +119,10 @@ class Planner {
   [[nodiscard]] Schedule pipelined() const {
     constexpr int kRow = 64;
     const int threads = arch::kTuning.max_threads;
-    const int blocks = budget(threads);
+    // Polls of host memory compete with the payload, and a few blocks already fill PCIe.
+    constexpr int kPcieBlocks = 64;
+    const int blocks =
+        view_.over_pcie ? min(budget(threads), kPcieBlocks / view_.device_ranks) : budget(threads);
     const i64 packets = max<i64>(call_.partition(world_, Algorithm::kPipelined).packets(Wire::kValues), 1);
     const int capacity = PayloadMailOf<Wire>::capacity(view_.layout);
     // Threads get whole packets, or share them in two teams. A message of one packet a thread takes one step.

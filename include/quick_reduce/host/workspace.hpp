@@ -105,6 +105,7 @@ inline View make_view(int rank, const std::vector<void*>& workspaces, Monitor& m
   view.close_ticks = detail::ticks(std::chrono::seconds(2), view.device);
   view.compute_units = group->compute_units();
   view.device_shares = group->device_shares();
+  view.over_pcie = config.memory == Memory::kPinnedHost;
   view.device_ranks = group->device_ranks();
   const u64 id = group->id();
   monitor.attach(view, std::move(group));

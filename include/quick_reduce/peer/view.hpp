@@ -41,6 +41,7 @@ struct View {
   int compute_units;  ///< Of the group's smallest device.
   int device_ranks;   ///< The most ranks on one device.
   int device_shares;  ///< A kernel may fill one such share of the device.
+  bool over_pcie;
   detail::CallLog* log;
 
   [[nodiscard]] QR_HOST_DEVICE int world() const { return layout.world; }

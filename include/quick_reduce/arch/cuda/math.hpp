@@ -44,11 +44,13 @@ QR_HOST_DEVICE Float2 multiply(Float2 a, float b) { return {a.x * b, a.y * b}; }
 QR_HOST_DEVICE Float2 fma(Float2 a, float b, float c) { return {__fmaf_rn(a.x, b, c), __fmaf_rn(a.y, b, c)}; }
 QR_HOST_DEVICE float reciprocal(float x) { return __frcp_rn(x); }
 
+QR_HOST_DEVICE Float2 add_freely(Float2 a, Float2 b) { return {a.x + b.x, a.y + b.y}; }
+
 // In assembly, because --use_fast_math would make the intrinsic flush subnormals.
-QR_HOST_DEVICE float add(float a, float b) {
-  float sum;
-  asm("add.rn.f32 %0, %1, %2;" : "=f"(sum) : "f"(a), "f"(b));
-  return sum;
+QR_HOST_DEVICE Float2 add(Float2 a, Float2 b) {
+  asm("add.rn.f32 %0, %0, %1;" : "+f"(a.x) : "f"(b.x));
+  asm("add.rn.f32 %0, %0, %1;" : "+f"(a.y) : "f"(b.y));
+  return a;
 }
 
 }  // namespace arch

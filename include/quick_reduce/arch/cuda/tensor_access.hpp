@@ -65,8 +65,12 @@ QR_DEVICE Array<Vector, N> load_tensor(const void* from) {
 /// Two lanes with adjacent runs write each sector together. Returns false if the warp's runs do not pair up.
 template <int N>
 QR_DEVICE bool store_in_pairs(Vector* own, const Array<Vector, N>& run) {
-  const bool odd = lane_index() % 2 != 0;
-  Vector* both = own - (odd ? N : 0);
+  const u32 odd = lane_index() % 2;
+  // Given `?:`, the compiler would split the warp around the shuffles.
+  const auto if_odd = [selector = 0x3210 + 0x4444 * odd](u32 yes, u32 no) {
+    return __byte_perm(no, yes, selector);
+  };
+  Vector* both = own - odd * N;
   if (__activemask() != ~0U ||
       !__all_sync(~0U, __shfl_xor_sync(~0U, reinterpret_cast<u64>(both), 1) == reinterpret_cast<u64>(both)))
     return false;
@@ -75,9 +79,9 @@ QR_DEVICE bool store_in_pairs(Vector* own, const Array<Vector, N>& run) {
     Array<Vector, 2> halves;
     QR_UNROLL
     for (int w = 0; w < 4; ++w) {
-      const u32 traded = __shfl_xor_sync(~0U, odd ? run[i].words[w] : run[i + 1].words[w], 1);
-      halves[0].words[w] = odd ? traded : run[i].words[w];
-      halves[1].words[w] = odd ? run[i + 1].words[w] : traded;
+      const u32 traded = __shfl_xor_sync(~0U, if_odd(run[i].words[w], run[i + 1].words[w]), 1);
+      halves[0].words[w] = if_odd(traded, run[i].words[w]);
+      halves[1].words[w] = if_odd(run[i + 1].words[w], traded);
     }
     store_vector(both + i + odd, halves[0]);
     store_vector(both + N + i + odd, halves[1]);

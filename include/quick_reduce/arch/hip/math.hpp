@@ -82,9 +82,15 @@ QR_HOST_DEVICE Float2 fma(Float2 a, float b, float c) {
 
 QR_HOST_DEVICE float reciprocal(float x) { return 1.0F / x; }
 
-QR_HOST_DEVICE float add(float a, float b) {
-#pragma clang fp reassociate(off)
-  return a + b;
+QR_HOST_DEVICE Float2 add_freely(Float2 a, Float2 b) {
+  const auto sum = Lanes<float>{a.x, a.y} + Lanes<float>{b.x, b.y};
+  return {sum.x, sum.y};
+}
+
+QR_HOST_DEVICE Float2 add(Float2 a, Float2 b) {
+#pragma clang fp reassociate(off) contract(off)
+  const auto sum = Lanes<float>{a.x, a.y} + Lanes<float>{b.x, b.y};
+  return {sum.x, sum.y};
 }
 
 }  // namespace arch

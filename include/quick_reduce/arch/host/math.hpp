@@ -70,13 +70,17 @@ QR_HOST_DEVICE Float2 fma(Float2 a, float b, float c) {
 /// Correctly rounded.
 QR_HOST_DEVICE float reciprocal(float x) { return 1.0F / x; }
 
-/// One addition that fast-math options may not reorder.
-QR_HOST_DEVICE float add(float a, float b) {
+/// Additions that the compiler may fuse with a multiplication.
+QR_HOST_DEVICE Float2 add_freely(Float2 a, Float2 b) { return {a.x + b.x, a.y + b.y}; }
+
+/// Additions that the compiler may not reorder, even with fast math.
+QR_HOST_DEVICE Float2 add(Float2 a, Float2 b) {
 #if defined(__FAST_MATH__)
-  const volatile float sum = a + b;
-  return sum;
+  const volatile float x = a.x + b.x;
+  const volatile float y = a.y + b.y;
+  return {x, y};
 #else
-  return a + b;
+  return add_freely(a, b);
 #endif
 }
 
