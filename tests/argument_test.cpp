@@ -95,8 +95,7 @@ TEST_CASE("the smallest workspace serves eight ranks") {
   Ranks ranks(8, config);
   const auto checkers = common::make_checkers(ranks, 1U << 20U);
   for (const auto algorithm : kAlgorithms) {
-    qr::Options options = pinned(algorithm);
-    options.schedule->blocks = 1;
+    const qr::Options options = pinned(algorithm, 1);
     ranks.for_each([&](int rank) {
       checkers[rank].enqueue<float>(ranks[rank], {qr::Operation::kAllReduce, 3000, qr::Level::kInt8, options},
                                     ranks.stream(rank));

@@ -108,6 +108,7 @@ TEST_CASE_TEMPLATE("the device gives the host's bits", C, INT_CASES) {
 
   std::vector<typename C::Packet> host_packets;
   std::vector<qr::Values<float, 32>> host_decoded;
+  host_decoded.reserve(blocks.size());
   for (const auto& block : blocks)
     host_decoded.push_back(C::Codec::decode(host_packets.emplace_back(C::Codec::encode(block))));
   CHECK(common::same_bits(packets.read(stream.get()), host_packets));

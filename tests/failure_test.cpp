@@ -76,36 +76,35 @@ TEST_CASE("a failure in a graph shows without a device sync, and later replays g
 }
 
 TEST_CASE("ranks that disagree all get an error, long before the timeout") {
-  using Deviation = std::function<void(Fixture&, qr::Options)>;
+  using Deviation = std::function<void(Fixture&, qr::Algorithm)>;
   const std::vector<std::pair<std::string, Deviation>> deviations{
-      {"count", [](Fixture& group, const qr::Options& options) { group.reduce(1, options, kCount - 8); }},
-      {"empty", [](Fixture& group, const qr::Options& options) { group.reduce(1, options, 0); }},
-      {"level", [](Fixture& group,
-                   const qr::Options& options) { group.reduce(1, options, kCount, qr::Level::kInt8); }},
+      {"count",
+       [](Fixture& group, qr::Algorithm algorithm) { group.reduce(1, pinned(algorithm), kCount - 8); }},
+      {"empty", [](Fixture& group, qr::Algorithm algorithm) { group.reduce(1, pinned(algorithm), 0); }},
+      {"level",
+       [](Fixture& group, qr::Algorithm algorithm) {
+         group.reduce(1, pinned(algorithm), kCount, qr::Level::kInt8);
+       }},
       {"dtype",
-       [](Fixture& group, const qr::Options& options) {
+       [](Fixture& group, qr::Algorithm algorithm) {
          auto* data = reinterpret_cast<qr::Half*>(group.tensors[1].data());
-         group.ranks[1].all_reduce<qr::Int<4>>(data, data, kCount, group.ranks.stream(1), options);
+         group.ranks[1].all_reduce<qr::Int<4>>(data, data, kCount, group.ranks.stream(1), pinned(algorithm));
        }},
       {"operation",
-       [](Fixture& group, const qr::Options& /*options*/) {
+       [](Fixture& group, qr::Algorithm /*algorithm*/) {
          T* data = group.tensors[1].data();
          group.ranks[1].all_gather<qr::Int<4>>(data + kCount, data, kCount, group.ranks.stream(1),
                                                pinned(qr::Algorithm::kPipelined));
        }},
       {"protocol",
-       [](Fixture& group, const qr::Options& options) {
-         const bool pipelined = options.schedule->algorithm == qr::Algorithm::kPipelined;
+       [](Fixture& group, qr::Algorithm algorithm) {
+         const bool pipelined = algorithm == qr::Algorithm::kPipelined;
          group.reduce(1, pinned(pipelined ? qr::Algorithm::kTwoShot : qr::Algorithm::kPipelined));
        }},
-      {"grid",
-       [](Fixture& group, qr::Options options) {
-         options.schedule->blocks = 1;
-         group.reduce(1, options);
-       }},
-      {"a call that only this rank refused", [](Fixture& group, const qr::Options& options) {
-         CHECK_THROWS_AS(group.reduce(1, options, static_cast<std::size_t>(-1)), qr::Error);
-         group.reduce(1, options);
+      {"grid", [](Fixture& group, qr::Algorithm algorithm) { group.reduce(1, pinned(algorithm, 1)); }},
+      {"a call that only this rank refused", [](Fixture& group, qr::Algorithm algorithm) {
+         CHECK_THROWS_AS(group.reduce(1, pinned(algorithm), static_cast<std::size_t>(-1)), qr::Error);
+         group.reduce(1, pinned(algorithm));
        }}};
 
   for (const auto algorithm : kAlgorithms) {
@@ -113,7 +112,7 @@ TEST_CASE("ranks that disagree all get an error, long before the timeout") {
       INFO(deviation.first, ", ", std::string(qr::to_string(algorithm)));
       Fixture group(3);
       for (const int rank : {0, 2}) group.reduce(rank, pinned(algorithm));
-      deviation.second(group, pinned(algorithm));
+      deviation.second(group, algorithm);
       group.ranks.synchronize();
       for (const int rank : {0, 2})
         group.check_failed(rank, qr::ErrorCode::kMismatch, "made different calls");
@@ -185,4 +184,20 @@ TEST_CASE("a hundred groups come and go without leaking") {
   CHECK(open_files() <= files);
   // On the host a workspace is a file, and other programs change what is free.
   if (kOnGpu) CHECK(qr::arch::free_bytes() + 2 * test_config().workspace_bytes >= free);
+}
+
+TEST_CASE("groups take their workspaces and nothing more, whatever they reduce" * doctest::skip(!kOnGpu)) {
+  constexpr std::size_t kLarge = std::size_t{1} << 29U;
+  const common::Buffer<T> tensor(kLarge);
+  const Ranks warm(1);  // Loading the kernels takes memory once.
+  const std::size_t free = qr::arch::free_bytes();
+  std::vector<Ranks> groups;
+  groups.reserve(4);
+  for (int n = 0; n < 4; ++n) {
+    Ranks& ranks = groups.emplace_back(1);
+    ranks[0].all_reduce(tensor.data(), tensor.data(), kLarge, qr::Level::kInt4, ranks.stream(0));
+    ranks.finish();
+  }
+  // The runtime takes a little for each stream.
+  CHECK(free - qr::arch::free_bytes() <= 4 * qr::workspace_bytes() + (8U << 20U));
 }

@@ -39,7 +39,7 @@ void expect(bool holds, const std::string& what) {
 }
 
 template <class Action>
-void expect_error(qr::ErrorCode code, const std::string& words, Action action) {
+void expect_error(qr::ErrorCode code, const std::string& words, const Action& action) {
   const qr::Error error = error_of(action);
   expect(error.code() == code && std::string(error.what()).find(words) != std::string::npos,
          words + ", not: " + error.what());
@@ -94,77 +94,78 @@ void expect_right_sums(qr::Communicator& communicator) {
 
 TEST_CASE("ranks connect through an all-gather, one of them late") {
   for (const int world : {2, 3}) {
-    CHECK(std::vector<int>(world, 0) == fork_ranks(world, [](const Process& process) {
-            if (process.rank == 1) std::this_thread::sleep_for(std::chrono::milliseconds(200));
-            qr::Communicator communicator(process.rank, process.world, process, test_config());
-            expect_right_sums(communicator);
-          }));
+    const auto statuses = fork_ranks(world, [](const Process& process) {
+      if (process.rank == 1) std::this_thread::sleep_for(std::chrono::milliseconds(200));
+      qr::Communicator communicator(process.rank, process.world, process, test_config());
+      expect_right_sums(communicator);
+    });
+    CHECK(statuses == std::vector<int>(world, 0));
   }
 }
 
 TEST_CASE("ranks connect through exported handles, and close at different times") {
-  CHECK(std::vector<int>{0, 0} == fork_ranks(2, [](const Process& process) {
-          for (int cycle = 0; cycle < 2; ++cycle) {
-            qr::Communicator communicator(process.rank, process.world, test_config());
-            const qr::Handle mine = communicator.export_handle();
-            qr::Handle all(2 * mine.size());
-            process(mine.data(), all.data(), mine.size());
-            if (process.rank == 0) std::this_thread::sleep_for(std::chrono::milliseconds(200));
-            const auto middle = all.begin() + static_cast<std::ptrdiff_t>(mine.size());
-            communicator.open_handles({{all.begin(), middle}, {middle, all.end()}});
-            expect_right_sums(communicator);
-            if (process.rank == cycle) std::this_thread::sleep_for(std::chrono::milliseconds(300));
-          }
-        }));
+  const auto statuses = fork_ranks(2, [](const Process& process) {
+    for (int cycle = 0; cycle < 2; ++cycle) {
+      qr::Communicator communicator(process.rank, process.world, test_config());
+      const qr::Handle mine = communicator.export_handle();
+      qr::Handle all(2 * mine.size());
+      process(mine.data(), all.data(), mine.size());
+      if (process.rank == 0) std::this_thread::sleep_for(std::chrono::milliseconds(200));
+      const auto middle = all.begin() + static_cast<std::ptrdiff_t>(mine.size());
+      communicator.open_handles({{all.begin(), middle}, {middle, all.end()}});
+      expect_right_sums(communicator);
+      if (process.rank == cycle) std::this_thread::sleep_for(std::chrono::milliseconds(300));
+    }
+  });
+  CHECK(statuses == std::vector<int>{0, 0});
 }
 
 TEST_CASE("set-up fails on all ranks or none, and can be tried again") {
-  CHECK(std::vector<int>{0, 0} == fork_ranks(2, [](const Process& process) {
-          const auto connect = [&](const qr::AllGather& all_gather, const qr::Config& config) {
-            return [&, all_gather, config] {
-              const qr::Communicator communicator(process.rank, process.world, all_gather, config);
-            };
-          };
-          qr::Config unexportable = test_config();
-          if (process.rank == 1) unexportable.memory = qr::Memory::kPinnedHost;
-          expect_error(qr::ErrorCode::kSetup, "failed on rank 1: could not export",
-                       connect(process, unexportable));
+  const auto statuses = fork_ranks(2, [](const Process& process) {
+    const auto connect = [&](const qr::AllGather& all_gather, const qr::Config& config) {
+      return [&, all_gather, config] {
+        const qr::Communicator communicator(process.rank, process.world, all_gather, config);
+      };
+    };
+    qr::Config unexportable = test_config();
+    if (process.rank == 1) unexportable.memory = qr::Memory::kPinnedHost;
+    expect_error(qr::ErrorCode::kSetup, "failed on rank 1: could not export", connect(process, unexportable));
 
-          qr::Config larger = test_config();
-          larger.workspace_bytes <<= process.rank;
-          expect_error(qr::ErrorCode::kSetup, "workspace_bytes", connect(process, larger));
+    qr::Config larger = test_config();
+    larger.workspace_bytes <<= process.rank;
+    expect_error(qr::ErrorCode::kSetup, "workspace_bytes", connect(process, larger));
 
-          const auto garbling = [&](const void* mine, void* all, std::size_t bytes) {
-            process(mine, all, bytes);
-            if (process.rank == 1)
-              std::memset(static_cast<std::byte*>(all) + offsetof(qr::detail::HandleContents, ipc), 0,
-                          sizeof(qr::arch::IpcHandle));
-          };
-          expect_error(qr::ErrorCode::kSetup, "failed on rank 1: could not open",
-                       connect(garbling, test_config()));
+    const auto garbling = [&](const void* mine, void* all, std::size_t bytes) {
+      process(mine, all, bytes);
+      if (process.rank == 1)
+        std::memset(static_cast<std::byte*>(all) + offsetof(qr::detail::HandleContents, ipc), 0,
+                    sizeof(qr::arch::IpcHandle));
+    };
+    expect_error(qr::ErrorCode::kSetup, "failed on rank 1: could not open", connect(garbling, test_config()));
 
-          qr::Communicator communicator(process.rank, process.world, process, test_config());
-          expect_right_sums(communicator);
-        }));
+    qr::Communicator communicator(process.rank, process.world, process, test_config());
+    expect_right_sums(communicator);
+  });
+  CHECK(statuses == std::vector<int>{0, 0});
 }
 
 TEST_CASE("when a process is killed, every survivor gets an error that names it and can close") {
-  CHECK(std::vector<int>{0, SIGKILL, 0} == fork_ranks(3, [](const Process& process) {
-          qr::Config config = test_config();
-          config.timeout = std::chrono::seconds(3);
-          const auto stream = qr::arch::make_stream();
-          const common::Buffer<T> tensor(constant_tensors<T>(1, 100'000, 1)[0], stream.get());
-          qr::Communicator communicator(process.rank, process.world, process, config);
-          for (int call = 0; call < 3; ++call) {
-            if (call == 2 && process.rank == 1) {
-              qr::arch::synchronize(stream.get());
-              static_cast<void>(std::raise(SIGKILL));
-            }
-            communicator.all_reduce(tensor.data(), tensor.data(), tensor.size(), qr::Level::kInt8,
-                                    stream.get());
-          }
-          expect(all_nan(tensor.read(stream.get())), "NaN");
-          expect_error(qr::ErrorCode::kTimeout, "waiting for rank 1", [&] { communicator.check(); });
-          communicator.close();
-        }));
+  const auto statuses = fork_ranks(3, [](const Process& process) {
+    qr::Config config = test_config();
+    config.timeout = std::chrono::seconds(3);
+    const auto stream = qr::arch::make_stream();
+    const common::Buffer<T> tensor(constant_tensors<T>(1, 100'000, 1)[0], stream.get());
+    qr::Communicator communicator(process.rank, process.world, process, config);
+    for (int call = 0; call < 3; ++call) {
+      if (call == 2 && process.rank == 1) {
+        qr::arch::synchronize(stream.get());
+        static_cast<void>(std::raise(SIGKILL));
+      }
+      communicator.all_reduce(tensor.data(), tensor.data(), tensor.size(), qr::Level::kInt8, stream.get());
+    }
+    expect(all_nan(tensor.read(stream.get())), "NaN");
+    expect_error(qr::ErrorCode::kTimeout, "waiting for rank 1", [&] { communicator.check(); });
+    communicator.close();
+  });
+  CHECK(statuses == std::vector<int>{0, SIGKILL, 0});
 }

@@ -175,3 +175,17 @@ TEST_CASE("four groups run at once, launched in opposite order on the two ranks"
   }
   for (int group = 0; group < 4; ++group) check_tallies(groups[group], checkers[group], 1);
 }
+
+TEST_CASE("calls go through beside kernels that occupy most of the device") {
+  Ranks ranks(2, test_config());
+  const auto checkers = common::make_checkers(ranks, 8U << 20U);
+  const std::array others{qr::arch::make_stream(), qr::arch::make_stream()};
+  const common::Delay busy{100 * qr::arch::device_info(qr::arch::current_device()).ticks_per_ms};
+  for (const auto& other : others) common::for_each_index(common::kMostThreads, other.get(), busy);
+  for (const std::size_t count : {100, 4'000'000}) {
+    ranks.for_each(
+        [&](int rank) { checkers[rank].enqueue<T>(ranks[rank], all_reduce_of(count), ranks.stream(rank)); });
+  }
+  check_tallies(ranks, checkers, 2);
+  for (const auto& other : others) qr::arch::synchronize(other.get());
+}

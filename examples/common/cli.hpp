@@ -16,6 +16,7 @@ inline CLI::Validator dtype_names() { return CLI::IsMember({"bf16", "fp16", "fp3
 
 inline CLI::Validator level_names() {
   std::vector<std::string> names;
+  names.reserve(qr::kLevels.size());
   for (const qr::Level level : qr::kLevels) names.emplace_back(qr::to_string(level));
   return CLI::IsMember(names, CLI::ignore_case);
 }

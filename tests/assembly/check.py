@@ -31,7 +31,9 @@ def compile_kernels(compiler: str, source: str, target: str) -> list[Kernel]:
     flags = ["-x", "hip", "-std=c++17", "-O3", f"--offload-arch={target}", "--cuda-device-only", "-S", "-o-"]
     assembly = subprocess.check_output([compiler, *flags, f"-I{HERE.parents[1] / 'include'}", HERE / source])
     text = subprocess.check_output(["c++filt"], input=assembly).decode()
-    pattern = r"^void ([^\n]*?)\([^\n]*: +; @.*?\n(.*?)^\.Lfunc_end.*?; ScratchSize: (\d+).*?; Occupancy: (\d+)"
+    pattern = (
+        r"^void ([^\n]*?)\([^\n]*: +; @.*?\n(.*?)^\.Lfunc_end.*?; ScratchSize: (\d+).*?; Occupancy: (\d+)"
+    )
     kernels = []
     for name, body, scratch, waves in re.findall(pattern, text, re.DOTALL | re.MULTILINE):
         lines = (line.split(";")[0].strip() for line in body.splitlines())
@@ -78,7 +80,12 @@ def ordering_faults(kernel: Kernel) -> Iterator[str]:
 
 def check_the_check(kernel: Kernel) -> None:
     """Each of these edits breaks the ordering, and must be noticed."""
-    for old, new in [(" sc0 sc1", ""), ("vmcnt(0)", "vmcnt(1)"), ("buffer_inv", "s_nop"), ("buffer_wbl2", "s_nop")]:
+    for old, new in [
+        (" sc0 sc1", ""),
+        ("vmcnt(0)", "vmcnt(1)"),
+        ("buffer_inv", "s_nop"),
+        ("buffer_wbl2", "s_nop"),
+    ]:
         broken = Kernel(kernel.name, [line.replace(old, new) for line in kernel.code], 0, 0)
         if not any(ordering_faults(broken)):
             sys.exit(f"the check misses the loss of '{old}'")
@@ -93,7 +100,10 @@ def main(compiler: str) -> int:
             faults += [f"{target} {kernel.name}: {problem}" for problem in problems]
             check_the_check(kernel)
         for kernel in compile_kernels(compiler, "unrolled.cpp", target):
-            wide, accesses = kernel.count(r"(global|buffer)_\w+_dwordx4"), kernel.count(r"(global|buffer)_(load|store)")
+            wide, accesses = (
+                kernel.count(r"(global|buffer)_\w+_dwordx4"),
+                kernel.count(r"(global|buffer)_(load|store)"),
+            )
             print(
                 f"{target} {kernel.name}: {kernel.count('v_') / VALUES_PER_STEP:.1f} vector instructions a value, "
                 f"{wide} of {accesses} accesses of 16 bytes, {kernel.count('v_pk_fma_f16')} packed fp16 fmas"
@@ -101,7 +111,9 @@ def main(compiler: str) -> int:
             if kernel.count("buffer_store_dwordx4") < 2 * 7:
                 faults.append(f"{target} {kernel.name}: not unrolled, so the count means nothing")
             if bool(kernel.count(r"v_pk_fma_f16")) != ("CastBf16ToFp16" in kernel.name):
-                faults.append(f"{target} {kernel.name}: packed fp16 arithmetic does not follow the cast policy")
+                faults.append(
+                    f"{target} {kernel.name}: packed fp16 arithmetic does not follow the cast policy"
+                )
     print("\n".join(faults) or "ordering and scratch are as they should be")
     return 1 if faults else 0
 

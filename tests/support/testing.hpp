@@ -31,10 +31,10 @@ inline qr::Config test_config() {
 }
 
 /// Two blocks of a few threads, so that small tensors go through many steps.
-inline qr::Options pinned(qr::Algorithm algorithm) {
+inline qr::Options pinned(qr::Algorithm algorithm, int blocks = 2) {
   qr::Options options;
   options.schedule =
-      qr::Schedule{algorithm, 2, kOnGpu ? 64 : 2, algorithm == qr::Algorithm::kPipelined ? 24 : 0};
+      qr::Schedule{algorithm, blocks, kOnGpu ? 64 : 2, algorithm == qr::Algorithm::kPipelined ? 24 : 0};
   return options;
 }
 
@@ -44,7 +44,7 @@ inline double seconds_since(Clock::time_point start) {
 
 /// The error that `action` throws, or one with ErrorCode::kNone.
 template <class Action>
-qr::Error error_of(Action action) {
+qr::Error error_of(const Action& action) {
   try {
     action();
   } catch (const qr::Error& error) {
@@ -54,7 +54,7 @@ qr::Error error_of(Action action) {
 }
 
 template <class Action>
-void check_error(qr::ErrorCode code, const std::string& words, Action action) {
+void check_error(qr::ErrorCode code, const std::string& words, const Action& action) {
   const qr::Error error = error_of(action);
   const std::string message = error.what();
   INFO("expected '", words, "' in: ", message);

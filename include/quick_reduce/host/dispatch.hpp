@@ -37,8 +37,8 @@ class Dispatch {
   static_assert(kIsTensorType<T>, "quick_reduce: tensors hold Half, Bfloat16 or float");
 
   Dispatch(const View& view, const Call& call, const T* input, T* output, Stream stream)
-      : view_(checked(view)),
-        scope_(view.device),
+      : view_(view),
+        scope_(checked_device(view)),
         call_(call),
         input_(input),
         output_(output),
@@ -62,9 +62,9 @@ class Dispatch {
   }
 
  private:
-  static const View& checked(const View& view) {
+  static int checked_device(const View& view) {
     check(view);
-    return view;
+    return view.device;
   }
 
   template <class Codec, class Cast>

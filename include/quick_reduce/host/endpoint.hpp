@@ -92,7 +92,8 @@ class Endpoint {
       const DeviceScope scope(device_);
       Kernel<report_kernel<>>::launch(1, 1, stream_.get(), view_,
                                       Fault(ErrorCode::kAborted, stamp_.rank, stamp_.rank));
-    } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the peers will time out instead.
+    } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
+      // The peers will time out instead.
     }
   }
 

@@ -12,7 +12,7 @@ namespace detail {
 
 class KernelRegistry {
  public:
-  static KernelRegistry& get() {
+  static KernelRegistry& get() noexcept {
     static KernelRegistry registry;
     return registry;
   }

@@ -81,8 +81,8 @@ inline void retire(Holdings holdings) noexcept {
     const std::future<void> done = task.get_future();
     std::thread thread(std::move(task), std::move(holdings));
     done.wait_for(std::chrono::seconds(3)) == std::future_status::ready ? thread.join() : thread.detach();
-  } catch (
-      const std::exception&) {  // NOLINT(bugprone-empty-catch): without a thread, `holdings` frees itself.
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
+    // Without a thread, `holdings` frees itself.
   }
 }
 
