@@ -94,6 +94,14 @@ QR_KERNEL void idle(QR_ARGUMENT qr::View view) {
   const qr::Channel channel(view, qr::block_shared<qr::ChannelStorage>());
 }
 
+QR_KERNEL void misfit(QR_ARGUMENT qr::View view) {
+  qr::Channel channel(view, qr::block_shared<qr::ChannelStorage>());
+  qr::block::low_latency<qr::Fp, float>(
+      channel, qr::Partition(qr::Operation::kAllReduce, 1000, view.world() + 1),
+      [](const auto& span) { return typename std::decay_t<decltype(span)>::Values{}; },
+      [](const auto&, const auto&) {});
+}
+
 /// A group whose memory the test owns and maps.
 struct OwnGroup {
   qr::Config config = test_config();
@@ -178,6 +186,12 @@ TEST_CASE("own_kernel: a grid larger than the workspace fails promptly by name")
               [&] { qr::launch(idle, blocks, 8, ranks.stream(0), ranks.view(0)); });
   qr::arch::launch(idle, blocks, 8, ranks.stream(0), false, ranks.view(0));
   check_error(qr::ErrorCode::kCapacity, "more blocks than", [&] { ranks.finish(); });
+}
+
+TEST_CASE("own_kernel: a partition for another group fails by name") {
+  Ranks ranks(1, test_config());
+  qr::launch(misfit, 1, 8, ranks.stream(0), ranks.view(0));
+  check_error(qr::ErrorCode::kCapacity, "Partition", [&] { ranks.finish(); });
 }
 
 TEST_CASE("own_codec: works in every collective") {

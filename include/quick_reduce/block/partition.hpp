@@ -40,6 +40,12 @@ class Partition {
   [[nodiscard]] QR_HOST_DEVICE bool is_batch_invariant() const { return row_length_ > 0; }
   [[nodiscard]] QR_HOST_DEVICE u64 hash() const { return hash_; }
 
+  /// Whether it was made for a group of this size, with rows that divide the count.
+  [[nodiscard]] QR_HOST_DEVICE bool fits(int world, bool or_one_shot) const {
+    if (is_batch_invariant()) return shards_ == world && count_ % row_length_ == 0;
+    return shards_ == world || (or_one_shot && shards_ == 1 && operation_ == Operation::kAllReduce);
+  }
+
   /// For a partition that has none: lets the compiler see that.
   [[nodiscard]] QR_HOST_DEVICE Partition without_rows() const {
     Partition copy = *this;

@@ -35,6 +35,7 @@ struct Stamp {
   u64 backend;
   u64 name;
   u64 workspace_bytes;
+  u64 memory;
   u64 id;     ///< Of this workspace, at random.
   u64 group;  ///< Of all the workspaces that its owner has made a view of; 0 before that.
   u64 process;
@@ -54,6 +55,7 @@ struct Stamp {
             hash_text(arch::kBackendName),
             hash_text(config.name),
             config.workspace_bytes,
+            static_cast<u64>(config.memory),
             random_id(),
             0,
             process_id(),
@@ -79,6 +81,7 @@ struct Stamp {
     insist(rank != own.rank || id == own.id, "is for another group: it is not the one that this rank made");
     insist(workspace_bytes == own.workspace_bytes, "has config.workspace_bytes ", workspace_bytes, ", not ",
            own.workspace_bytes);
+    insist(memory == own.memory, "has another config.memory");
     insist(channels == own.channels, "has config.channels ", channels, ", not ", own.channels);
   }
 };

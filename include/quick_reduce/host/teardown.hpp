@@ -30,9 +30,7 @@ class Graveyard {
     std::unique_lock lock(mutex_);
     graves.swap(graves_);
     lock.unlock();
-    graves.remove_if([](const Grave& grave) {
-      return Clock::now() - grave.since > kPresumedDead || !grave.endpoint->is_imported();
-    });
+    graves.remove_if(can_go);
     lock.lock();
     graves_.splice(graves_.end(), graves);
   }
@@ -45,6 +43,14 @@ class Graveyard {
     std::shared_ptr<Endpoint> endpoint;
     Clock::time_point since;
   };
+
+  static bool can_go(const Grave& grave) {
+    try {
+      return Clock::now() - grave.since > kPresumedDead || !grave.endpoint->is_imported();
+    } catch (const Error&) {
+      return false;
+    }
+  }
 
   std::mutex mutex_;
   std::list<Grave> graves_;
@@ -59,6 +65,8 @@ struct Holdings {
 /// Kernels must end before their memory goes, and only synchronizing the device covers those of graphs and
 /// users.
 inline void release(Holdings holdings) {
+  // First, so that the workspace stays even if something below fails.
+  Graveyard::get().add(holdings.own);
   const DeviceScope scope(holdings.own->device());
   arch::synchronize_device();
   holdings.own->mark(holdings.mappings, false);
@@ -67,7 +75,6 @@ inline void release(Holdings holdings) {
   for (int tries = 0; tries < 100 && holdings.own->is_imported(); ++tries) {
     std::this_thread::sleep_for(std::chrono::milliseconds(1));
   }
-  Graveyard::get().add(std::move(holdings.own));
   Graveyard::get().sweep();
 }
 

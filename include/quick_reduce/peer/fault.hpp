@@ -41,9 +41,10 @@ class Fault {
       case ErrorCode::kOverlap:
         return concat("two kernels used rank ", culprit(), "'s workspace at once: order them with an event");
       case ErrorCode::kCapacity:
-        return concat("a kernel of rank ", culprit(),
-                      " has more blocks than the workspace has channels (see max_blocks), "
-                      "fewer threads than there are ranks, or a Partition for another number of ranks");
+        return concat(
+            "a kernel of rank ", culprit(),
+            " has more blocks than the workspace has channels (see max_blocks), "
+            "fewer threads than there are ranks, or a Partition that does not fit the group or its rows");
       default:
         return concat("rank ", culprit(),
                       " got a wrong sum in the self-test: its peers' memory is not coherent");
