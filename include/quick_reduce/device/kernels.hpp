@@ -39,16 +39,22 @@ QR_KERNEL void QR_LAUNCH_BOUNDS(Schedule::kMaxThreads, Schedule::kResidentBlocks
   });
 }
 
+/// For the two kernels below, in which one thread works. NVIDIA's driver divides a multiprocessor's cache by
+/// how many blocks of a kernel would fit, and a kernel of tiny blocks then cannot start beside the ones that
+/// wait for it.
+inline constexpr int kHelperThreads = arch::kWaveSize > 1 ? Schedule::kMaxThreads : 1;
+
 template <class = void>
 QR_KERNEL void report_kernel(QR_ARGUMENT View view, Fault fault) {
-  report(view, fault);
+  if (thread_index() == 0) report(view, fault);
 }
 
-/// One thread that holds back its stream until the eager call with `ticket`, on another stream, has left all
+/// Holds back its stream until the eager call with `ticket`, on another stream, has left all
 /// its `blocks` channels. An event would have to be recorded after every call, as that stream may be gone by
 /// now.
 template <class = void>
 QR_KERNEL void await_turn_kernel(QR_ARGUMENT View view, u32 ticket, int blocks) {
+  if (thread_index() != 0) return;
   int channel = 0;
   const auto ready = [&] {
     for (; channel < blocks; ++channel) {
@@ -61,7 +67,7 @@ QR_KERNEL void await_turn_kernel(QR_ARGUMENT View view, u32 ticket, int blocks) 
   watch.ranks = 0;
   watch.timeout_ticks *= 2;  // So that the earlier call, which knows who is missing, gives up first.
   if (const Fault fault = wait_until(ready, [&] { return view.rank; }, [&] { return watch; }))
-    report(view, fault);
+    if (thread_index() == 0) report(view, fault);
 }
 
 }  // namespace detail

@@ -40,7 +40,8 @@ class CallLog {
     const u64 queue = arch::queue_of(stream);
     group_->claim_stream(view.rank, queue, eager_);
     if (last_.ticket != 0 && last_.queue != queue) {
-      Kernel<await_turn_kernel<Dependent<Launch>>>::launch(1, 1, stream, view, last_.ticket, last_.blocks);
+      Kernel<await_turn_kernel<Dependent<Launch>>>::launch(1, kHelperThreads, stream, view, last_.ticket,
+                                                           last_.blocks);
     }
     launch(view);
     last_ = {queue, turn.ticket, blocks};

@@ -90,7 +90,7 @@ class Endpoint {
     if (!started_ || __atomic_load_n(&view_.control->fault, __ATOMIC_RELAXED) != 0) return;
     try {
       const DeviceScope scope(device_);
-      Kernel<report_kernel<>>::launch(1, 1, stream_.get(), view_,
+      Kernel<report_kernel<>>::launch(1, kHelperThreads, stream_.get(), view_,
                                       Fault(ErrorCode::kAborted, stamp_.rank, stamp_.rank));
     } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
       // The peers will time out instead.
