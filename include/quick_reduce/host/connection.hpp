@@ -22,10 +22,7 @@ class Connection {
 
   [[nodiscard]] Endpoint& own() const { return *own_; }
 
-  [[nodiscard]] HandleContents export_handle() const {
-    const DeviceScope scope(own_->device());
-    return {own_->stamp(), arch::export_memory(own_->workspace())};
-  }
+  [[nodiscard]] HandleContents export_handle() const { return {own_->stamp(), own_->export_memory()}; }
 
   /// On failure nothing is kept, so it can be tried again.
   void open(const std::vector<HandleContents>& handles) {

@@ -63,24 +63,39 @@ class Endpoint {
     started_ = true;
   }
 
-  void finish_self_test() const {
-    arch::synchronize(stream_.get());
+  /// Any rank of the process may call it. It gives up the stream, which would otherwise take one of the
+  /// device's few hardware queues from the user's.
+  void finish_self_test() {
+    const std::scoped_lock lock(finishing_);
+    if (stream_) arch::synchronize(stream_.get());
+    stream_.reset();
     check(view_);
+  }
+
+  [[nodiscard]] arch::IpcHandle export_memory() {
+    const DeviceScope scope(device_);
+    exported_ = true;
+    return arch::export_memory(workspace());
   }
 
   /// Tells the owners of `mappings` whether this rank has them mapped.
   void mark(const std::vector<arch::Allocation>& mappings, bool mapped) const {
+    if (mappings.empty()) return;
+    const auto stream = arch::make_stream();
     for (const auto& mapping : mappings) {
       arch::fill(&static_cast<Header*>(mapping.get())->importers[stamp_.rank], mapped ? 1 : 0, 1,
-                 stream_.get());
+                 stream.get());
     }
-    arch::synchronize(stream_.get());
+    arch::synchronize(stream.get());
   }
 
   [[nodiscard]] bool is_imported() const {
+    if (!exported_) return false;
+    const DeviceScope scope(device_);
+    const auto stream = arch::make_stream();
     u64 importers = 0;
-    arch::copy(&importers, &static_cast<Header*>(workspace())->importers, sizeof(importers), stream_.get());
-    arch::synchronize(stream_.get());
+    arch::copy(&importers, &static_cast<Header*>(workspace())->importers, sizeof(importers), stream.get());
+    arch::synchronize(stream.get());
     return importers != 0;
   }
 
@@ -90,7 +105,8 @@ class Endpoint {
     if (!started_ || __atomic_load_n(&view_.control->fault, __ATOMIC_RELAXED) != 0) return;
     try {
       const DeviceScope scope(device_);
-      Kernel<report_kernel<>>::launch(1, kHelperThreads, stream_.get(), view_,
+      const auto stream = arch::make_stream();
+      Kernel<report_kernel<>>::launch(1, kHelperThreads, stream.get(), view_,
                                       Fault(ErrorCode::kAborted, stamp_.rank, stamp_.rank));
     } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
       // The peers will time out instead.
@@ -114,8 +130,10 @@ class Endpoint {
   int device_ = arch::current_device();
   Workspace workspace_ = allocate_workspace(config_);
   Monitor monitor_;
-  arch::OwnedStream stream_ = arch::make_stream();
+  arch::OwnedStream stream_ = arch::make_stream();  ///< For set-up only.
+  std::mutex finishing_;
   View view_{};
+  std::atomic<bool> exported_{false};
   std::atomic<bool> started_{false};
 };
 
