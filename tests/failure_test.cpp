@@ -144,7 +144,10 @@ TEST_CASE("two kernels of one rank at once are refused") {
   Fixture group(2);
   const auto graphs = group.ranks.capture([&](int rank) { group.reduce(rank); });
   const auto other = qr::arch::make_stream();
-  const auto again = group.ranks.capture([&](int rank) { group.reduce(rank); });
+  const auto again = group.ranks.capture([&](int rank) {
+    T* second_half = group.tensors[rank].data() + kCount;
+    group.ranks[rank].all_reduce<qr::Fp>(second_half, second_half, kCount, group.ranks.stream(rank));
+  });
   qr::arch::replay(graphs[0], other.get());
   qr::arch::replay(again[0], group.ranks.stream(0));
   qr::arch::synchronize(other.get());

@@ -135,7 +135,7 @@ TEST_CASE("two streams, held up in opposite order on two ranks") {
       ranks.for_each([&](int rank) {
         const qr::Stream stream = which == 0 ? ranks.stream(rank) : streams[rank].get();
         T* data = tensors.at(which)[rank].data();
-        if (which == rank) common::delay(stream, 100'000);
+        if (which == rank) common::delay(stream, 400'000);
         if (in_graphs) qr::arch::begin_capture(stream);
         ranks[rank].all_reduce<qr::Fp>(data, data, kCount, stream);
         if (in_graphs) qr::arch::replay(graphs.emplace_back(qr::arch::end_capture(stream)), stream);
