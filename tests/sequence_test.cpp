@@ -131,16 +131,26 @@ TEST_CASE("two streams, held up in opposite order on two ranks") {
     std::vector<qr::arch::OwnedStream> streams;
     std::vector<qr::arch::Graph> graphs;
     ranks.for_each([&](int) { streams.push_back(qr::arch::make_stream()); });
-    for (const int which : {0, 1}) {
-      ranks.for_each([&](int rank) {
-        const qr::Stream stream = which == 0 ? ranks.stream(rank) : streams[rank].get();
-        T* data = tensors.at(which)[rank].data();
-        if (which == rank) common::delay(stream, 400'000);
-        if (in_graphs) qr::arch::begin_capture(stream);
-        ranks[rank].all_reduce<qr::Fp>(data, data, kCount, stream);
-        if (in_graphs) qr::arch::replay(graphs.emplace_back(qr::arch::end_capture(stream)), stream);
-      });
-    }
+    const auto for_each_call = [&](auto visit) {
+      for (const int which : {0, 1}) {
+        ranks.for_each(
+            [&](int rank) { visit(which, rank, which == 0 ? ranks.stream(rank) : streams[rank].get()); });
+      }
+    };
+    const auto reduce = [&](int which, int rank, qr::Stream stream) {
+      T* data = tensors.at(which)[rank].data();
+      ranks[rank].all_reduce<qr::Fp>(data, data, kCount, stream);
+    };
+    for_each_call([&](int which, int rank, qr::Stream stream) {
+      if (!in_graphs) return;
+      qr::arch::begin_capture(stream);
+      reduce(which, rank, stream);
+      graphs.push_back(qr::arch::end_capture(stream));
+    });
+    for_each_call([&](int which, int rank, qr::Stream stream) {
+      if (which == rank) common::delay(stream, 400'000);
+      in_graphs ? qr::arch::replay(graphs[2 * which + rank], stream) : reduce(which, rank, stream);
+    });
     ranks.synchronize();
     for (const auto& stream : streams) qr::arch::synchronize(stream.get());
 
