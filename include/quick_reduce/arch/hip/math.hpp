@@ -43,8 +43,9 @@ QR_HOST_DEVICE u32 narrow_bf16(Float2 v) {
   return pair_of(__builtin_convertvector((Lanes<float>{v.x, v.y}), Lanes<__bf16>));
 #else
   const auto round = [](float x) {
-    return AnyNan && __builtin_isnan(x) ? ~detail::kSignBit
-                                        : detail::round_bits(__builtin_bit_cast(u32, x), 16);
+    const auto bits = __builtin_bit_cast(u32, x);
+    const bool is_nan = (bits & ~detail::kSignBit) > detail::kInfinityBits;  // Fast math would drop isnan().
+    return AnyNan && is_nan ? ~detail::kSignBit : detail::round_bits(bits, 16);
   };
   return __builtin_amdgcn_perm(round(v.y), round(v.x), 0x07060302);
 #endif
