@@ -2,11 +2,7 @@ find_package(CLI11 REQUIRED)
 set(MPI_CXX_SKIP_MPICXX ON)
 find_package(MPI COMPONENTS CXX)
 
-# The ready kernels, compiled once for all programs and tests.
-add_library(qr_common STATIC)
-target_include_directories(qr_common INTERFACE ${CMAKE_CURRENT_SOURCE_DIR})
-qr_target_sources(qr_common common/kernels_bf16.cpp common/kernels_bf16_cast.cpp common/kernels_fp16.cpp
-                  common/kernels_fp32.cpp)
+add_subdirectory(common)
 
 add_custom_target(examples)
 
