@@ -1,4 +1,6 @@
-// fp16 and bf16 conversions, against their definition and between host and device.
+// fp16, bf16, FP8 and FP4 conversions, against their definition and between host and device.
+#include <quick_reduce/cast/minifloat.hpp>
+
 #include "support/testing.hpp"
 
 namespace {
@@ -28,6 +30,52 @@ struct Narrow {
     to[i] = qr::from_float<T>(from[i]);
     back[i] = qr::to_float(to[i]);
   }
+};
+
+/// The value of every code, from the formats' specifications.
+template <class Format>
+std::vector<float> value_table() {
+  if (std::is_same_v<Format, qr::E2m1>)
+    return {0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6};
+  constexpr bool kFnuz = std::is_same_v<Format, qr::E4m3Fnuz>;
+  std::vector<float> table;
+  for (int code = 0; code < 256; ++code) {
+    const int exponent = code / 8 % 16;
+    const auto significand = static_cast<float>((exponent == 0 ? 0 : 8) + code % 8);
+    const float size = std::ldexp(significand, std::max(exponent, 1) - (kFnuz ? 11 : 10));
+    table.push_back((kFnuz ? code == 128 : code % 128 == 127) ? NAN : (code < 128 ? size : -size));
+  }
+  return table;
+}
+
+/// By search. Of two codes that are as near, the even one.
+qr::u32 nearest_code(const std::vector<float>& table, float value) {
+  const auto sign = static_cast<qr::u32>(table.size() / 2);
+  const double size = std::min(std::abs(value), 1000.0F);
+  qr::u32 best = 0;
+  for (qr::u32 code = 1; code < sign; ++code) {
+    const double gain = std::abs(table[best] - size) - std::abs(table[code] - size);
+    if (gain > 0 || (gain == 0 && code % 2 == 0)) best = code;
+  }
+  return std::signbit(value) && !std::isnan(table[sign + best]) ? sign + best : best;
+}
+
+struct Converted {
+  qr::u32 codes;
+  qr::u32 codes_in_range;
+  qr::Float2 values;
+};
+
+template <class Format>
+struct ConvertMinifloats {
+  const qr::Float2* from;
+  Converted* to;
+
+  static QR_HOST_DEVICE Converted convert(qr::Float2 two, qr::i64 i) {
+    return {Format::narrow(two), Format::narrow_in_range(two), Format::widen(static_cast<qr::u32>(i))};
+  }
+
+  QR_DEVICE void operator()(qr::i64 i, int /*thread*/) const { to[i] = convert(from[i], i); }
 };
 
 }  // namespace
@@ -68,6 +116,43 @@ TEST_CASE_TEMPLATE("every value converts exactly, and every tie rounds to even",
     wrong +=
         bit_cast<qr::u16>(on_host) == expected[i] && bit_cast<qr::u16>(narrowed[i]) == expected[i] ? 0 : 1;
     wrong += qr::to_float(on_host) == value && widened[i] == value ? 0 : 1;
+  }
+  CHECK(wrong == 0);
+}
+
+TEST_CASE_TEMPLATE("a minifloat follows its table of values, and saturates", Format, qr::E4m3, qr::E4m3Fnuz,
+                   qr::E2m1) {
+  const std::vector<float> table = value_table<Format>();
+  const std::size_t codes = table.size();
+  CHECK(table[nearest_code(table, INFINITY)] == Format::kLargest);
+
+  // Every bf16, which includes every value and tie, beside the floats just above and below it.
+  std::vector<qr::Float2> inputs;
+  for (qr::u32 bits = 0; bits < 1U << 17U; ++bits)
+    inputs.push_back({bit_cast<float>(bits << 16U), bit_cast<float>((bits << 16U) + (bits >> 16U) * 2 - 1)});
+  const auto stream = qr::arch::make_stream();
+  const common::Buffer<qr::Float2> from(inputs, stream.get());
+  const common::Buffer<Converted> to(inputs.size());
+  common::for_each_index(inputs.size(), stream.get(), ConvertMinifloats<Format>{from.data(), to.data()});
+  const auto on_device = to.read(stream.get());
+
+  const auto narrows = [&](float value, qr::u32 code, qr::u32 code_in_range) {
+    if (code >= codes || code_in_range >= codes) return false;
+    if (std::isnan(value)) return codes == 16 ? std::abs(table[code]) == 6 : std::isnan(table[code]);
+    return code == nearest_code(table, value) &&
+           (std::abs(value) > Format::kLargest || code_in_range == code);
+  };
+  const auto widens = [&](std::size_t code, float value) {
+    const float expected = table[code % codes];
+    return std::isnan(expected) ? std::isnan(value) : bit_cast<qr::u32>(value) == bit_cast<qr::u32>(expected);
+  };
+  std::size_t wrong = 0;
+  for (std::size_t i = 0; i < inputs.size(); ++i) {
+    for (const Converted& got : {on_device[i], ConvertMinifloats<Format>::convert(inputs[i], i)}) {
+      wrong += narrows(inputs[i].x, got.codes % codes, got.codes_in_range % codes) ? 0 : 1;
+      wrong += narrows(inputs[i].y, got.codes / codes, got.codes_in_range / codes) ? 0 : 1;
+      wrong += widens(i, got.values.x) && widens(i / codes, got.values.y) ? 0 : 1;
+    }
   }
   CHECK(wrong == 0);
 }

@@ -53,5 +53,31 @@ QR_HOST_DEVICE Float2 add(Float2 a, Float2 b) {
   return a;
 }
 
+template <int Bits, int Bias>
+struct MinifloatHardware {
+  static constexpr bool kExists = false;
+  static constexpr bool kSaturates = false;
+};
+
+#if __CUDA_ARCH__ >= 890
+template <>
+struct MinifloatHardware<8, 7> {
+  static constexpr bool kExists = true;
+  static constexpr bool kSaturates = true;
+
+  static QR_HOST_DEVICE u32 narrow(Float2 v) {
+    u16 codes;
+    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(codes) : "f"(v.y), "f"(v.x));
+    return codes;
+  }
+
+  static QR_HOST_DEVICE Float2 widen(u32 codes) {
+    u32 pair;
+    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(static_cast<u16>(codes)));
+    return widen_fp16(pair);
+  }
+};
+#endif
+
 }  // namespace arch
 QR_END_NAMESPACE

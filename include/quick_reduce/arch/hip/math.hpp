@@ -94,5 +94,50 @@ QR_HOST_DEVICE Float2 add(Float2 a, Float2 b) {
   return {sum.x, sum.y};
 }
 
+template <int Bits, int Bias>
+struct MinifloatHardware {
+  static constexpr bool kExists = false;
+  static constexpr bool kSaturates = false;
+};
+
+#if defined(__gfx942__) || defined(__gfx950__)
+// The same instructions mean different formats.
+#if defined(__gfx942__)
+inline constexpr int kFp8Bias = 8;
+#else
+inline constexpr int kFp8Bias = 7;
+#endif
+
+template <>
+struct MinifloatHardware<8, kFp8Bias> {
+  static constexpr bool kExists = true;
+  static constexpr bool kSaturates = false;
+
+  static QR_HOST_DEVICE u32 narrow(Float2 v) { return __builtin_amdgcn_cvt_pk_fp8_f32(v.x, v.y, 0, false); }
+
+  static QR_HOST_DEVICE Float2 widen(u32 codes) {
+    const auto two = __builtin_amdgcn_cvt_pk_f32_fp8(static_cast<int>(codes), false);
+    return {two[0], two[1]};
+  }
+};
+#endif
+
+#if defined(__gfx950__)
+template <>
+struct MinifloatHardware<4, 1> {
+  static constexpr bool kExists = true;
+  static constexpr bool kSaturates = false;
+
+  static QR_HOST_DEVICE u32 narrow(Float2 v) {
+    return __builtin_amdgcn_cvt_scalef32_pk_fp4_f32(0, v.x, v.y, 1, 0);
+  }
+
+  static QR_HOST_DEVICE Float2 widen(u32 codes) {
+    const auto two = __builtin_amdgcn_cvt_scalef32_pk_f32_fp4(codes, 1, 0);
+    return {two[0], two[1]};
+  }
+};
+#endif
+
 }  // namespace arch
 QR_END_NAMESPACE

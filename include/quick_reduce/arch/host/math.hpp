@@ -84,5 +84,13 @@ QR_HOST_DEVICE Float2 add(Float2 a, Float2 b) {
 #endif
 }
 
+/// If instructions for the float of this width and exponent bias exist, this also has `narrow` and `widen` as
+/// in cast/minifloat.hpp. Unless it saturates, `narrow` is only for NaN and values within the format's range.
+template <int Bits, int Bias>
+struct MinifloatHardware {
+  static constexpr bool kExists = false;
+  static constexpr bool kSaturates = false;
+};
+
 }  // namespace arch
 QR_END_NAMESPACE
