@@ -1,0 +1,96 @@
+// The decisions of vLLM's quick-reduce: which groups it serves, which messages it takes, and at what level.
+#pragma once
+
+#include <quick_reduce/engine/policy.hpp>
+#include <quick_reduce/engine/vllm_settings.hpp>
+#include <quick_reduce/host/call.hpp>
+
+QR_BEGIN_NAMESPACE
+namespace vllm {
+
+inline constexpr std::array kWorldSizes{2, 4, 8};
+inline constexpr std::array kDtypes{Dtype::kFp16, Dtype::kBf16};
+
+inline bool supports_world(int world) {
+  return std::find(kWorldSizes.begin(), kWorldSizes.end(), world) != kWorldSizes.end();
+}
+
+inline bool supports_dtype(Dtype dtype) {
+  return std::find(kDtypes.begin(), kDtypes.end(), dtype) != kDtypes.end();
+}
+
+inline bool supports_architecture(std::string_view name) {
+  return name.find("gfx94") != std::string_view::npos || name.find("gfx95") != std::string_view::npos;
+}
+
+/// Message::dense as vLLM judges it. `storage_bytes` run from the tensor's offset to the end of its storage.
+inline bool is_dense(bool contiguous, std::size_t bytes, std::size_t storage_bytes) {
+  return contiguous || bytes == storage_bytes;
+}
+
+/// The smallest message that vLLM takes, in bytes, for each Regime.
+inline std::array<std::size_t, 4> min_sizes(Dtype dtype, int world) {
+  using Row = std::array<std::size_t, 4>;
+  constexpr std::array kFp16Mib{Row{1, 2, 2, 1}, Row{1, 16, 4, 2}, Row{16, 4, 4, 2}};
+  constexpr std::array kBf16Mib{Row{2, 8, 8, 8}, Row{8, 64, 64, 16}, Row{16, 2048, 2048, 2048}};
+  detail::require(supports_dtype(dtype) && supports_world(world),
+                  "vLLM has thresholds for fp16 and bf16 at 2, 4 and 8 ranks, not for ", to_string(dtype),
+                  " at ", world);
+  Row sizes = (dtype == Dtype::kFp16 ? kFp16Mib : kBf16Mib).at(world / 4);
+  for (std::size_t& size : sizes) size <<= 20U;
+  return sizes;
+}
+
+/// Why a communicator for `group` is disabled, if it is.
+inline Refusal refusal_of(const Settings& settings, const Group& group) {
+  if (const Refusal own = refusal_of(group); own != Refusal::kNone) return own;
+  if (settings.policy == Policy::kVllm) {
+    if (!supports_architecture(group.architecture)) return Refusal::kArchitecture;
+    if (!supports_world(group.world)) return Refusal::kWorldSize;
+    if (group.world > 2 && !group.fully_connected) return Refusal::kTopology;
+  }
+  return settings.level ? Refusal::kNone : Refusal::kDisabled;
+}
+
+/// Whether a message is taken, and the arguments for its all-reduce. A refused message has them too, since
+/// vLLM's own method reduces whatever it is given.
+struct Decision {
+  Refusal refusal;
+  Level level;
+  Options options;
+
+  explicit operator bool() const { return refusal == Refusal::kNone; }
+};
+
+inline Refusal refusal_of(const Settings& settings, int world, const Message& message) {
+  if (!settings.level) return Refusal::kDisabled;
+  if (const Refusal own = refusal_of(message); own != Refusal::kNone) return own;
+  std::size_t threshold = 0;
+  if (settings.policy == Policy::kVllm) {
+    const std::optional<Regime> regime = regime_of(settings.level);
+    if (!regime) {
+      throw Error(
+          ErrorCode::kInvalidArgument,
+          detail::concat("vLLM's policy has no thresholds for the level ", to_string(*settings.level)));
+    }
+    if (!supports_world(world)) return Refusal::kWorldSize;
+    if (!supports_dtype(message.dtype)) return Refusal::kDtype;
+    if (message.bytes % 16 != 0) return Refusal::kOddSize;
+    threshold = min_sizes(settings.cast ? Dtype::kFp16 : message.dtype, world).at(static_cast<u8>(*regime));
+  }
+  if (message.bytes < settings.min_bytes.value_or(threshold)) return Refusal::kTooSmall;
+  return message.bytes > settings.max_bytes ? Refusal::kTooLarge : Refusal::kNone;
+}
+
+/// vLLM always uses the level's codec. The native policy lets the planner send exactly where that is as fast.
+inline Decision decide(const Settings& settings, int world, const Message& message) {
+  Options options;
+  options.pin_codec = settings.policy == Policy::kVllm;
+  options.cast = settings.cast && message.dtype == Dtype::kBf16;
+  const bool exact = message.bytes < settings.quantization_min_bytes;
+  return {refusal_of(settings, world, message), exact ? Level::kFp : settings.level.value_or(Level::kFp),
+          options};
+}
+
+}  // namespace vllm
+QR_END_NAMESPACE

@@ -1,0 +1,8 @@
+set(suites vllm)
+list(TRANSFORM suites APPEND _test.cpp OUTPUT_VARIABLE sources)
+qr_add_doctests(qr_engine_tests ${sources})
+target_link_libraries(qr_engine_tests PRIVATE qr_common)
+foreach(suite ${suites})
+  qr_add_test(${suite} qr_engine_tests --source-file=*/${suite}_test.cpp)
+  set_tests_properties(${suite} PROPERTIES FAIL_REGULAR_EXPRESSION "test cases: +0 \\|")
+endforeach()
