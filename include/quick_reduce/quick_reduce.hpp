@@ -10,5 +10,6 @@
 #include <quick_reduce/host/collectives.hpp>
 #include <quick_reduce/host/communicator.hpp>
 #include <quick_reduce/host/launch.hpp>
+#include <quick_reduce/host/rms_norm.hpp>
 #include <quick_reduce/host/self_test.hpp>
 #include <quick_reduce/host/workspace.hpp>

@@ -28,7 +28,9 @@ QR_KERNEL void QR_LAUNCH_BOUNDS(256, 2)
     if (!span.contains(31)) __builtin_unreachable();
     span.store(output, values);
   };
-  const qr::detail::Stages<Codec, T, decltype(load), decltype(store)> stages{channel, route, load, store};
+  qr::detail::TensorAccess<qr::Span<T, 32>, decltype(load), decltype(store)> access{route.partition, load,
+                                                                                    store};
+  const qr::detail::Stages<Codec, T, decltype(access)> stages{channel, route, access};
   const int lane = channel.place().thread;
   const qr::i64 packet = tile + static_cast<qr::u32>(lane);
   stages.scatter_and_gather({channel, lane}, 0, packet + kLanes, packet);

@@ -21,7 +21,7 @@ QR_DEVICE void run_low_latency(Channel& channel, const Route& route, bool one_sh
   using Span = SpanOf<Codec, T>;
   const Partition partition = Known::kOnePacket ? route.partition.without_rows() : route.partition;
   const Operation operation = one_shot ? Operation::kAllReduce : partition.operation();
-  const int team = route.team_of(channel.place().thread);
+  const int team = route.team_of.quotient(channel.place().thread);
   const int lane = channel.place().thread - team * route.lanes;
   const int distance = one_shot ? channel.world() : team + 1;
   const auto shard = [&](int owner) { return one_shot ? 0 : owner; };

@@ -31,17 +31,41 @@ QR_HOST_DEVICE Route pipelined_route(const Layout& layout, const Partition& part
 
 inline constexpr i64 kNone = -1;
 
+/// How the stages reach a tensor through a user's functors. Other kernels bring a type with the same members.
+template <class Span, class Load, class Store>
+struct TensorAccess {
+  /// What store() needs from memory, asked for early so that it arrives with the packet.
+  struct Fetched {};
+
+  const Partition& partition;
+  Load& load_span;
+  Store& store_span;
+
+  /// Where in the mail the pipeline's `lane` goes.
+  static QR_DEVICE int seat(int lane) { return lane; }
+  /// A packet that does not exist is not sent, but store() is still called for it.
+  static QR_DEVICE bool exists(int /*shard*/, i64 /*packet*/) { return true; }
+  static QR_DEVICE Fetched fetch(int /*shard*/, i64 /*packet*/) { return {}; }
+
+  [[nodiscard]] QR_DEVICE typename Span::Values load(int shard, i64 packet) const {
+    return load_span(partition.input<Span>(shard, packet));
+  }
+
+  QR_DEVICE void store(int shard, i64 packet, const typename Span::Values& values,
+                       Fetched /*nothing*/) const {
+    store_span(partition.output<Span>(shard, packet), values);
+  }
+};
+
 /// The stages, for one packet of each shard.
-template <class Codec, class T, class Load, class Store>
+template <class Codec, class T, class Access>
 struct Stages {
-  using Span = SpanOf<Codec, T>;
-  using Values = typename Span::Values;
+  using Values = quick_reduce::Values<T, Codec::kValues>;
   using Mail = PayloadMailOf<Codec>;
 
   Channel& channel;
   const Route& route;
-  Load& load;
-  Store& store;
+  Access& access;
 
   /// In a batch-invariant sum the owner's contribution takes the same way as the others.
   [[nodiscard]] QR_DEVICE bool mails_itself() const {
@@ -54,35 +78,45 @@ struct Stages {
     for (int distance = team + (mails_itself() ? 0 : 1); distance < channel.world();
          distance += route.teams) {
       const int peer = channel.peer(distance);
+      const bool scatters = ahead != kNone && access.exists(peer, ahead);
       const bool gathers = behind != kNone && distance > 0;
       Values input{};
       PacketOf<Codec> sum{};
-      if (ahead != kNone) input = load(route.partition.input<Span>(peer, ahead));
-      if (gathers) sum = mail.receive(peer);
-      if (ahead != kNone) mail.send(peer, Codec::encode(input));
-      if (gathers) store(route.partition.output<Span>(peer, behind), decode_to<Codec, T>(sum));
+      typename Access::Fetched fetched{};
+      if (scatters) input = access.load(peer, ahead);
+      if (gathers && access.exists(peer, behind)) {
+        sum = mail.receive(peer);
+        fetched = access.fetch(peer, behind);
+      }
+      if (scatters) mail.send(peer, Codec::encode(input));
+      if (gathers) access.store(peer, behind, decode_to<Codec, T>(sum), fetched);
     }
   }
 
   QR_DEVICE void reduce(const Mail& mail, i64 packet) const {
     const Operation operation = route.partition.operation();
     Values values{};
-    if (!mails_itself() || operation == Operation::kAllGather)
-      values = load(route.partition.input<Span>(channel.rank(), packet));
-    const auto total = sum(mail, values, operation == Operation::kAllGather ? 0 : channel.world());
-    if (operation == Operation::kReduceScatter) {
-      values = convert_back<T>(total);
-    } else {
-      auto encoded = Codec::encode(total);
-      if constexpr (kIsLossless<Codec>) {
-        if (operation == Operation::kAllGather) encoded = Codec::encode(values);  // Keeps even a NaN's bits.
-      }
-      QR_NO_UNROLL
-      for (int distance = 1; distance < channel.world(); ++distance)
-        mail.send(channel.peer(distance), encoded);
-      values = decode_to<Codec, T>(encoded);  // So that the owner gets the same bits as its peers.
+    typename Access::Fetched fetched{};
+    if (access.exists(channel.rank(), packet)) {
+      if (!mails_itself() || operation == Operation::kAllGather) values = access.load(channel.rank(), packet);
+      const auto total = sum(mail, values, operation == Operation::kAllGather ? 0 : channel.world());
+      fetched = access.fetch(channel.rank(), packet);
+      values = operation == Operation::kReduceScatter ? convert_back<T>(total) : share(mail, total, values);
     }
-    store(route.partition.output<Span>(channel.rank(), packet), values);
+    access.store(channel.rank(), packet, values, fetched);
+  }
+
+  /// Sends the owner's `total` to its peers. Returns what they will decode, so that all get the same bits.
+  template <class Total>
+  [[nodiscard]] QR_DEVICE Values share(const Mail& mail, const Total& total, const Values& own) const {
+    auto encoded = Codec::encode(total);
+    if constexpr (kIsLossless<Codec>) {
+      // Keeps even a NaN's bits.
+      if (route.partition.operation() == Operation::kAllGather) encoded = Codec::encode(own);
+    }
+    QR_NO_UNROLL
+    for (int distance = 1; distance < channel.world(); ++distance) mail.send(channel.peer(distance), encoded);
+    return decode_to<Codec, T>(encoded);
   }
 
   /// Of the first `ranks` ranks and this one. In rank order, except that a lossy codec adds the owner's
@@ -111,16 +145,17 @@ struct Stages {
   }
 };
 
-template <class Codec, class T, class Load, class Store>
-QR_DEVICE void run_pipelined(Channel& channel, const Route& route, Load load, Store store) {
-  const Stages<Codec, T, Load, Store> stages{channel, route, load, store};
+/// Takes the block through its tiles. `place()` is the part of the grid that shares out the route's packets.
+template <class Codec, class T, class Access, class GetPlace>
+QR_DEVICE void run_steps(Channel& channel, const Route& route, Access& access, GetPlace place) {
+  const Stages<Codec, T, Access> stages{channel, route, access};
   const bool scatters = route.partition.operation() != Operation::kAllGather;
   const bool gathers = route.partition.operation() != Operation::kReduceScatter;
   const int team =
-      route.teams > 1 ? static_cast<int>(arch::uniform(route.team_of(channel.place().thread))) : 0;
-  const int first_lane = team < route.teams ? channel.place().thread - team * route.lanes : route.lanes;
-  const i64 start = i64{route.lanes} * channel.place().block;
-  const i64 stride = i64{route.lanes} * channel.place().blocks;
+      route.teams > 1 ? static_cast<int>(arch::uniform(route.team_of.quotient(place().thread))) : 0;
+  const int first_lane = team < route.teams ? place().thread - team * route.lanes : route.lanes;
+  const i64 start = i64{route.lanes} * place().block;
+  const i64 stride = i64{route.lanes} * place().blocks;
 
   channel.prepare();
   channel.begin(route.description);
@@ -132,21 +167,26 @@ QR_DEVICE void run_pipelined(Channel& channel, const Route& route, Load load, St
     if (last) arch::admit_next_kernel();
 
     QR_NO_UNROLL
-    for (int lane = arch::afresh(first_lane); lane < route.lanes; lane += channel.place().threads) {
-      stages.scatter_and_gather({channel, lane}, team, scatters && lane < ahead ? tile + lane : kNone,
+    for (int lane = arch::afresh(first_lane); lane < route.lanes; lane += place().threads) {
+      stages.scatter_and_gather({channel, access.seat(lane)}, team,
+                                scatters && lane < ahead ? tile + lane : kNone,
                                 gathers && lane < behind ? tile - stride + lane : kNone);
     }
     if (scatters && gathers && (last || !channel.handshake())) break;
 
     QR_NO_UNROLL
-    for (int lane = channel.place().thread; lane < (gathers ? ahead : behind);
-         lane += channel.place().threads) {
-      stages.reduce({channel, lane}, (gathers ? tile : tile - stride) + lane);
-    }
+    for (int lane = place().thread; lane < (gathers ? ahead : behind); lane += place().threads)
+      stages.reduce({channel, access.seat(lane)}, (gathers ? tile : tile - stride) + lane);
     if (last || !channel.handshake()) break;
     behind = ahead;
   }
   sync_block();  // All reads of the workspace are done before the channel can pass to another kernel.
+}
+
+template <class Codec, class T, class Load, class Store>
+QR_DEVICE void run_pipelined(Channel& channel, const Route& route, Load load, Store store) {
+  TensorAccess<SpanOf<Codec, T>, Load, Store> access{route.partition, load, store};
+  run_steps<Codec, T>(channel, route, access, [&] { return channel.place(); });
   if (QR_RARELY(!channel.ok())) poison<SpanOf<Codec, T>>(channel.place(), route, store);
 }
 

@@ -2,47 +2,96 @@
 //
 // Thread t of block b is combined with thread t of block b on the other ranks. Every thread of the block
 // calls, with zeros if it has no data. The result replaces `values`; on failure that is NaN and the call
-// returns false.
+// returns false. Values that take no more room than the codec's packet travel exactly.
+//
+// For a partial tile, pass the number of `threads` that hold data, which are the block's first. The others
+// then send nothing and keep their values.
 #pragma once
 
 #include <quick_reduce/block/exchange.hpp>
+#include <quick_reduce/codec/fp.hpp>
 
 QR_BEGIN_NAMESPACE
+namespace detail {
+
+QR_DEVICE int holders(const Channel& channel, int threads) {
+  return max(min(threads, channel.place().threads), 1);
+}
+
+}  // namespace detail
+
 namespace block {
 
-/// The rank that owns this thread's values in reduce_scatter and all_gather: the block's threads are cut into
-/// one contiguous piece for each rank.
-QR_DEVICE int owner(const Channel& channel) {
-  return channel.place().thread / detail::ceil_div(channel.place().threads, channel.world());
+inline constexpr int kAllThreads = 1024;
+
+/// The rank that owns this thread's values in reduce_scatter and all_gather: the threads are cut into one
+/// contiguous piece for each rank.
+QR_DEVICE int owner(const Channel& channel, int threads = kAllThreads) {
+  return channel.place().thread / detail::ceil_div(detail::holders(channel, threads), channel.world());
 }
 
 }  // namespace block
 
 namespace detail {
 
+/// How a block's threads exchange a packet each: they are cut into one piece for each owner.
+struct Deal {
+  u64 description;
+  Operation operation;
+  bool one_shot;
+  bool batch_invariant;
+  int piece;  ///< Its threads.
+  int lanes;  ///< How many of them fit into one exchange.
+  Divisor owner_of;
+
+  /// For the exchange of the lanes from `first` on. A thread that is not `active` is so on every rank.
+  [[nodiscard]] QR_DEVICE Role role(const Channel& channel, int first, bool active) const {
+    const int nth = owner_of.quotient(channel.place().thread);
+    const int lane = channel.place().thread - nth * piece - first;
+    const int ahead = one_shot ? 0 : nth - channel.rank();
+    const int distance = ahead + (ahead > 0 ? 0 : channel.world());
+    const bool takes_part = active && lane >= 0 && lane < lanes;
+    return {operation, one_shot, batch_invariant, takes_part ? distance : kMaxRanks + 1, kMaxRanks, lane};
+  }
+};
+
+/// `call` is a hash of whatever else the ranks must agree on.
+template <class Codec, class T>
+QR_HOST_DEVICE Deal make_deal(const Layout& layout, u64 call, Operation operation, bool one_shot,
+                              bool batch_invariant, int blocks, int threads) {
+  const int piece = one_shot ? threads : ceil_div(threads, layout.world);
+  return {hash(kFormatId<Codec, T>, call, operation, one_shot, threads, blocks),
+          operation,
+          one_shot,
+          batch_invariant,
+          piece,
+          min(piece, exchange_capacity<Codec>(layout, one_shot)),
+          Divisor(piece)};
+}
+
+/// `Codec`, unless `N` values take no more room as they are than its packet does.
+template <class Codec, class T, int N>
+using Cheapest = std::conditional_t<!kIsLossless<Codec> && N * sizeof(T) <= Codec::kBytes,
+                                    CodecFor<Fp, T, NoCast, N>, Codec>;
+
 /// As many exchanges as it takes to move `N` values of every thread.
 template <class Codec, class Cast, class T, int N>
-QR_DEVICE bool exchange_all(Channel& channel, Operation operation, bool one_shot, Values<T, N>& values) {
-  using Wire = CodecFor<Codec, T, Cast, N>;
+QR_DEVICE bool exchange_all(Channel& channel, Operation operation, bool one_shot, Values<T, N>& values,
+                            int threads) {
+  using Wire = Cheapest<CodecFor<Codec, T, Cast, N>, T, N>;
   using Block = Values<T, Wire::kValues>;
   constexpr int kWords = Values<T, N>::kWords;
-  const int threads = one_shot ? channel.place().threads : ceil_div(channel.place().threads, channel.world());
-  const int lanes = min(threads, exchange_capacity<Wire>(channel.view().layout, one_shot));
-  const int owner = one_shot ? channel.rank() : block::owner(channel);
-  const int own_distance = owner - channel.rank() + (owner > channel.rank() ? 0 : channel.world());
-  const u64 description =
-      hash(kFormatId<Wire, T>, operation, one_shot, N, channel.place().threads, channel.place().blocks);
-
+  const Deal deal = make_deal<Wire, T>(channel.view().layout, N, operation, one_shot, false,
+                                       channel.place().blocks, holders(channel, threads));
   QR_UNROLL
   for (int word = 0; word < kWords; word += Block::kWords) {
     Block part{};
     QR_UNROLL
     for (int i = 0; i < min(Block::kWords, kWords - word); ++i) part.words[i] = values.words[word + i];
-    for (int first = 0; first < threads; first += lanes) {
-      const int lane = channel.place().thread % threads - first;
-      const int distance = lane >= 0 && lane < lanes ? own_distance : kMaxRanks + 1;
+    QR_NO_UNROLL
+    for (int first = 0; first < deal.piece; first += deal.lanes) {
       exchange<Wire, T, Known<kMaxRanks, true>>(
-          channel, description, {operation, one_shot, false, distance, kMaxRanks, lane},
+          channel, deal.description, deal.role(channel, first, channel.place().thread < threads),
           [&](int) { return part; }, [&](int, const Block& result) { part = result; });
     }
     QR_UNROLL
@@ -58,26 +107,27 @@ namespace block {
 
 /// Two-shot, except between two ranks, where one-shot sends no more.
 template <class Codec, class Cast = NoCast, class T, int N>
-QR_DEVICE bool all_reduce(Channel& channel, Values<T, N>& values) {
-  return detail::exchange_all<Codec, Cast>(channel, Operation::kAllReduce, channel.world() <= 2, values);
+QR_DEVICE bool all_reduce(Channel& channel, Values<T, N>& values, int threads = kAllThreads) {
+  return detail::exchange_all<Codec, Cast>(channel, Operation::kAllReduce, channel.world() <= 2, values,
+                                           threads);
 }
 
 /// One trip instead of two, for world / 2 times the bytes.
 template <class Codec, class Cast = NoCast, class T, int N>
-QR_DEVICE bool all_reduce_one_shot(Channel& channel, Values<T, N>& values) {
-  return detail::exchange_all<Codec, Cast>(channel, Operation::kAllReduce, true, values);
+QR_DEVICE bool all_reduce_one_shot(Channel& channel, Values<T, N>& values, int threads = kAllThreads) {
+  return detail::exchange_all<Codec, Cast>(channel, Operation::kAllReduce, true, values, threads);
 }
 
 /// A thread gets the sum only on its owner(). Elsewhere its values stay as they were.
 template <class Codec, class Cast = NoCast, class T, int N>
-QR_DEVICE bool reduce_scatter(Channel& channel, Values<T, N>& values) {
-  return detail::exchange_all<Codec, Cast>(channel, Operation::kReduceScatter, false, values);
+QR_DEVICE bool reduce_scatter(Channel& channel, Values<T, N>& values, int threads = kAllThreads) {
+  return detail::exchange_all<Codec, Cast>(channel, Operation::kReduceScatter, false, values, threads);
 }
 
 /// Every thread gets the values that it has on its owner().
 template <class Codec, class Cast = NoCast, class T, int N>
-QR_DEVICE bool all_gather(Channel& channel, Values<T, N>& values) {
-  return detail::exchange_all<Codec, Cast>(channel, Operation::kAllGather, false, values);
+QR_DEVICE bool all_gather(Channel& channel, Values<T, N>& values, int threads = kAllThreads) {
+  return detail::exchange_all<Codec, Cast>(channel, Operation::kAllGather, false, values, threads);
 }
 
 }  // namespace block

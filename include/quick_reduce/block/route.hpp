@@ -14,11 +14,7 @@ struct Route {
   i64 packets;      ///< In each shard.
   int lanes;        ///< Packets of each shard that a block takes at a time.
   int teams;        ///< Runs of `lanes` threads in a block, each of which takes other shards.
-  u32 team_factor;  ///< 2^20 / lanes, rounded up.
-
-  [[nodiscard]] QR_HOST_DEVICE int team_of(int thread) const {
-    return static_cast<int>(thread * team_factor >> 20U);
-  }
+  Divisor team_of;  ///< By `lanes`.
 };
 
 template <class Codec, class T>
@@ -26,13 +22,13 @@ inline constexpr u64 kFormatId = hash(kCodecId<Codec>, kIsHalf<T>, kIsBfloat16<T
 
 /// `protocol` is any number by which protocols differ.
 template <class Codec, class T>
-QR_HOST_DEVICE Route make_route(int protocol, const Partition& partition, int blocks, int lanes, int teams) {
+QR_HOST_DEVICE Route make_route(u64 protocol, const Partition& partition, int blocks, int lanes, int teams) {
   return {partition,
           hash(kFormatId<Codec, T>, protocol, partition.hash(), blocks, lanes),
           partition.packets(Codec::kValues),
           lanes,
           teams,
-          ceil_div<u32>(1U << 20U, lanes)};
+          Divisor(lanes)};
 }
 
 /// How many packets of so many registers to fetch at once.

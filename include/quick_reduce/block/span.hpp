@@ -27,7 +27,6 @@ class Span {
 
   /// `tensor` needs only the alignment of its elements.
   [[nodiscard]] QR_DEVICE Values load(const T* tensor) const {
-    using detail::bit_cast;
     const T* from = tensor + first_;
     if (QR_RARELY(room_ < N || !is_aligned(from))) {
       const bool has_margins = arch::kAlignmentMatters && first_ >= kPerVector && room_ >= N + kPerVector;
@@ -38,13 +37,40 @@ class Span {
 
   QR_DEVICE void store(T* tensor, const Values& values) const {
     T* to = tensor + first_;
-    const auto vectors = detail::bit_cast<Array<Vector, kVectors>>(values);
+    const auto vectors = bit_cast<Array<Vector, kVectors>>(values);
     if (QR_RARELY(room_ < N || !is_aligned(to))) {
       arch::kAlignmentMatters&& room_ >= N ? arch::store_tensor<false>(to, vectors)
                                            : store_singly(to, values);
     } else {
       arch::store_tensor<true>(to, vectors);
     }
+  }
+
+  /// One byte for each value, such as its FP8 code, into a tensor of the same shape.
+  QR_DEVICE void store_bytes(u8* tensor, const Array<u32, N / 4>& bytes) const {
+    constexpr std::size_t kPiece = detail::min<std::size_t>(N, sizeof(Vector));
+    u8* to = tensor + first_;
+    if (QR_RARELY(room_ < N || reinterpret_cast<std::uintptr_t>(to) % kPiece != 0)) {
+      QR_UNROLL
+      for (int i = 0; i < N; ++i) {
+        if (i < size()) to[i] = static_cast<u8>(bytes[i / 4] >> (i % 4 * 8));
+      }
+    } else if constexpr (kPiece == sizeof(Vector)) {
+      arch::store_tensor<true>(to, bit_cast<Array<Vector, N / kPiece>>(bytes));
+    } else {
+      __builtin_memcpy(__builtin_assume_aligned(to, kPiece), &bytes, kPiece);
+    }
+  }
+
+  /// `values`, with zeros past the run's end.
+  [[nodiscard]] QR_DEVICE Values trim(Values values) const {
+    if (!QR_RARELY(room_ < N)) return values;
+    QR_UNROLL
+    for (int word = 0; word < Values::kWords; ++word) {
+      const int left = size() - word * kPerWord;
+      values.words[word] &= left >= kPerWord ? ~0U : (left > 0 ? 0xffffU : 0U);
+    }
+    return values;
   }
 
  private:
@@ -67,8 +93,7 @@ class Span {
     Values values{};
     QR_UNROLL
     for (int i = 0; i < N; ++i) {
-      if (i < size())
-        values.words[i / kPerWord] |= u32{detail::bit_cast<Bits>(from[i])} << (i % kPerWord * 16);
+      if (i < size()) values.words[i / kPerWord] |= u32{bit_cast<Bits>(from[i])} << (i % kPerWord * 16);
     }
     return values;
   }
@@ -77,7 +102,7 @@ class Span {
     QR_UNROLL
     for (int i = 0; i < N; ++i) {
       if (i < size())
-        to[i] = detail::bit_cast<T>(static_cast<Bits>(values.words[i / kPerWord] >> (i % kPerWord * 16)));
+        to[i] = bit_cast<T>(static_cast<Bits>(values.words[i / kPerWord] >> (i % kPerWord * 16)));
     }
   }
 

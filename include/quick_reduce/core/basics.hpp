@@ -47,8 +47,7 @@ struct alignas(16) Vector {
   Array<u32, 4> words;
 };
 
-namespace detail {
-
+/// std::bit_cast, for C++17 and kernels.
 template <class To, class From>
 QR_HOST_DEVICE To bit_cast(From from) {
   static_assert(sizeof(To) == sizeof(From));
@@ -56,6 +55,10 @@ QR_HOST_DEVICE To bit_cast(From from) {
   __builtin_memcpy(static_cast<void*>(&to), static_cast<const void*>(&from), sizeof(To));
   return to;
 }
+
+namespace detail {
+
+using quick_reduce::bit_cast;
 
 template <class T>
 QR_HOST_DEVICE constexpr T min(T a, T b) {
@@ -79,6 +82,19 @@ QR_HOST_DEVICE constexpr T round_up(T a, T multiple) {
 
 /// `half` in both 16-bit lanes of a word.
 QR_HOST_DEVICE constexpr u32 twice(u32 half) { return half * 0x10001U; }
+
+/// Divides a thread's index by a number up to 1024, with one multiplication.
+class Divisor {
+ public:
+  QR_HOST_DEVICE explicit constexpr Divisor(int divisor) : factor_(ceil_div<u32>(1U << 20U, divisor)) {}
+
+  [[nodiscard]] QR_HOST_DEVICE constexpr int quotient(int thread) const {
+    return static_cast<int>(thread * factor_ >> 20U);
+  }
+
+ private:
+  u32 factor_;
+};
 
 }  // namespace detail
 

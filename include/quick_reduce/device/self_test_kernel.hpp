@@ -12,6 +12,7 @@ namespace detail {
 template <class = void>
 QR_KERNEL void QR_LAUNCH_BOUNDS(Schedule::kMaxThreads, 1) self_test_kernel(QR_ARGUMENT View view) {
   Channel channel(view, block_shared<ChannelStorage>());
+  channel.leave_uncounted();
   // Rank r contributes 2^r times the position, so a sum shows exactly who was heard.
   const auto share = [&](i64 index) { return static_cast<float>((index + 1) << view.rank); };
   const auto total = [&](i64 index) { return static_cast<float>((index + 1) * ((1 << view.world()) - 1)); };

@@ -50,39 +50,59 @@ inline void check_call(const Call& call) {
           " values");
 }
 
-inline void check_schedule(const Schedule& schedule, const Call& call, int world, int most_blocks) {
+inline void check_schedule(const Schedule& schedule, const Call& call, int world, int most_blocks,
+                           int most_threads = Schedule::kMaxThreads) {
   require(schedule.algorithm <= Algorithm::kPipelined, "schedule.algorithm must be an Algorithm");
   require(schedule.algorithm != Algorithm::kOneShot ||
               (call.operation == Operation::kAllReduce && call.options.row_length == 0),
           "schedule.algorithm can be one-shot only for an all-reduce without options.row_length");
   const int least_threads = kThreadPerRank ? world : 1;
-  require(schedule.threads >= least_threads && schedule.threads <= Schedule::kMaxThreads,
-          "schedule.threads must be ", least_threads, " to ", Schedule::kMaxThreads, ", not ",
-          schedule.threads);
+  require(schedule.threads >= least_threads && schedule.threads <= most_threads, "schedule.threads must be ",
+          least_threads, " to ", most_threads, ", not ", schedule.threads);
   require(schedule.blocks >= 1 && schedule.blocks <= most_blocks, "schedule.blocks must be 1 to ",
           most_blocks, ", not ", schedule.blocks);
   require(schedule.tile >= 0, "schedule.tile must not be negative, but is ", schedule.tile);
 }
 
-/// `locate` also asks the runtime where the tensors are. It cannot tell for memory that a graph will
-/// allocate.
-inline void check_tensors(const View& view, const Call& call, const void* input, const void* output,
-                          std::size_t element_bytes, bool locate) {
-  if (call.count == 0) return;
-  for (const auto& [name, tensor] : {std::pair{"input", input}, std::pair{"output", output}}) {
-    require(tensor != nullptr, name, " is null");
-    require(reinterpret_cast<std::uintptr_t>(tensor) % element_bytes == 0, name, " is not aligned to its ",
-            element_bytes, "-byte elements");
-    require(!locate || arch::is_reachable(tensor, view.device), name,
+/// A tensor argument. An empty one may point anywhere.
+struct Tensor {
+  const char* name;
+  const void* start;
+  std::size_t bytes;
+  std::size_t element_bytes;
+
+  template <class T>
+  static Tensor of(const char* name, const T* start, std::size_t count) {
+    return {name, start, count * sizeof(T), sizeof(T)};
+  }
+
+  [[nodiscard]] std::uintptr_t address() const { return reinterpret_cast<std::uintptr_t>(start); }
+
+  [[nodiscard]] bool overlaps(const Tensor& other) const {
+    return max(address(), other.address()) < min(address() + bytes, other.address() + other.bytes);
+  }
+
+  /// `locate` also asks the runtime where it is. That cannot tell for memory that a graph will allocate.
+  void check(const View& view, bool locate) const {
+    if (bytes == 0) return;
+    require(start != nullptr, name, " is null");
+    require(address() % element_bytes == 0, name, " is not aligned to its ", element_bytes, "-byte elements");
+    require(!locate || arch::is_reachable(start, view.device), name,
             " is host memory that the GPU cannot reach");
   }
+};
+
+inline void check_tensors(const View& view, const Call& call, const void* input, const void* output,
+                          std::size_t element_bytes, bool locate) {
   const std::size_t piece = call.count * element_bytes;
   const std::size_t whole = call.operation == Operation::kAllReduce ? piece : piece * view.world();
   const std::size_t own = call.operation == Operation::kAllReduce ? 0 : piece * view.rank;
   const bool gathers = call.operation == Operation::kAllGather;
-  const auto large = reinterpret_cast<std::uintptr_t>(gathers ? output : input);
-  const auto small = reinterpret_cast<std::uintptr_t>(gathers ? input : output);
-  require(small == large + own || small + piece <= large || small >= large + whole,
+  const Tensor in{"input", input, gathers ? piece : whole, element_bytes};
+  const Tensor out{"output", output, gathers ? whole : piece, element_bytes};
+  in.check(view, locate);
+  out.check(view, locate);
+  require((gathers ? in : out).address() == (gathers ? out : in).address() + own || !in.overlaps(out),
           "input and output overlap without being in place",
           call.operation == Operation::kAllReduce ? ""
                                                   : " (the smaller must be this rank's piece of the larger)");

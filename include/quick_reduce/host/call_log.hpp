@@ -5,12 +5,20 @@
 #include <quick_reduce/host/kernel_registry.hpp>
 #include <quick_reduce/host/local_group.hpp>
 
+#include <map>
+
 QR_BEGIN_NAMESPACE
 namespace detail {
 
 /// void, but only once a template is instantiated: g++ 12 would otherwise forget to emit the kernel.
 template <class T>
 using Dependent = std::enable_if_t<sizeof(T) != 0>;
+
+/// What the runtime said about a kernel of the user's.
+struct KernelFit {
+  int blocks = 0;  ///< 0 until it has been asked.
+  bool can_start_early = false;
+};
 
 class CallLog {
  public:
@@ -47,6 +55,10 @@ class CallLog {
     last_ = {queue, turn.ticket, blocks};
   }
 
+  KernelFit& fit(const void* kernel, int threads, std::size_t shared_bytes) {
+    return fits_[{kernel, threads, shared_bytes}];
+  }
+
  private:
   struct Launched {
     u64 queue;
@@ -58,6 +70,7 @@ class CallLog {
   u64 eager_ = 0;
   u64 captured_ = 0;
   Launched last_{};
+  std::map<std::tuple<const void*, int, std::size_t>, KernelFit> fits_;
 };
 
 }  // namespace detail

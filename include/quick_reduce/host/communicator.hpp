@@ -3,6 +3,7 @@
 
 #include <quick_reduce/host/collectives.hpp>
 #include <quick_reduce/host/connection.hpp>
+#include <quick_reduce/host/rms_norm.hpp>
 
 QR_BEGIN_NAMESPACE
 
@@ -79,7 +80,7 @@ class Communicator {
     return connection().own().view();
   }
 
-  // The collectives of collectives.hpp, over view().
+  // The collectives of collectives.hpp and rms_norm.hpp, over view().
 
   template <class Codec, class Cast = NoCast, class T>
   void all_reduce(const T* input, T* output, std::size_t count, Stream stream, const Options& options = {}) {
@@ -115,10 +116,24 @@ class Communicator {
     quick_reduce::all_gather(view(), input, output, count, level, stream, options);
   }
 
+  template <class Codec, class Cast = NoCast, class T>
+  void all_reduce_rms_norm(const RmsNorm<T>& norm, Stream stream, const Options& options = {}) {
+    quick_reduce::all_reduce_rms_norm<Codec, Cast>(view(), norm, stream, options);
+  }
+
+  template <class T>
+  void all_reduce_rms_norm(const RmsNorm<T>& norm, Level level, Stream stream, const Options& options = {}) {
+    quick_reduce::all_reduce_rms_norm(view(), norm, level, stream, options);
+  }
+
   template <class T>
   [[nodiscard]] Plan plan(Operation operation, std::size_t count, Level level,
                           const Options& options = {}) const {
     return quick_reduce::plan<T>(view(), operation, count, level, options);
+  }
+
+  [[nodiscard]] u64 completed_calls(Stream stream) const {
+    return quick_reduce::completed_calls(view(), stream);
   }
 
   /// Throws the error of the first collective that failed, without waiting for the device. Any thread may

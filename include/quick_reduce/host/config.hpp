@@ -10,7 +10,7 @@ QR_BEGIN_NAMESPACE
 
 struct Config {
   /// Each rank's, whatever the message size. From 128 KiB to 1 GiB.
-  std::size_t workspace_bytes = std::size_t{32} << 20U;
+  std::size_t workspace_bytes = std::size_t{64} << 20U;
   /// The most blocks a grid may have. Fewer leave more room for each. 0 picks a number to suit the other
   /// settings.
   int channels = 0;
@@ -20,6 +20,9 @@ struct Config {
   Memory memory = Memory::kPeer;
   /// Ranks refuse each other unless their names are equal.
   std::string name;
+  /// How many groups may run on a GPU at once, launched in any order. A kernel takes at most one such share
+  /// of it, so 1 suits a kernel of one's own that needs the whole GPU.
+  int concurrent_groups = 4;
 };
 
 namespace detail {
@@ -32,6 +35,8 @@ inline void check_rank(int rank, int world) {
 inline void check_config(const Config& config) {
   require(config.workspace_bytes >= 128U << 10U && config.workspace_bytes <= 1U << 30U,
           "config.workspace_bytes must be 128 KiB to 1 GiB, not ", config.workspace_bytes);
+  require(config.concurrent_groups >= 1 && config.concurrent_groups <= 64,
+          "config.concurrent_groups must be 1 to 64, not ", config.concurrent_groups);
   require(config.timeout.count() > 0, "config.timeout must be positive, not ", config.timeout.count(), " ms");
   require(config.memory == Memory::kPeer || config.memory == Memory::kPinnedHost,
           "config.memory must be kPeer or kPinnedHost: other memory is not coherent between GPUs");
@@ -43,8 +48,8 @@ inline Layout layout_for(int world, const Config& config) {
   const auto most = static_cast<int>((bytes - sizeof(Header)) / Layout::kMinChannelBytes);
   require(config.channels >= 0 && config.channels <= most, "config.channels must be 0 to ", most,
           " for a workspace of ", bytes, " bytes, not ", config.channels);
-  // With this much for each rank, a slot holds a packet of any built-in codec from each of 256 threads.
-  constexpr u32 kBytesPerRank = 32 << 10;
+  // With this much for each rank, a slot holds a packet of any built-in codec from each of 512 threads.
+  constexpr u32 kBytesPerRank = 64 << 10;
   const int roomy = max(static_cast<int>(bytes / (kBytesPerRank * max(world, 4))), 1);
   return Layout::divide(world, config.channels > 0 ? config.channels : roomy, bytes);
 }

@@ -12,9 +12,6 @@
 QR_BEGIN_NAMESPACE
 namespace detail {
 
-/// This many groups can run at once, launched in any order.
-inline constexpr int kConcurrentGroups = 4;
-
 class LocalGroup {
  public:
   /// The one object for the group with these stamps.
@@ -81,14 +78,15 @@ class LocalGroup {
   [[nodiscard]] bool fills_device() const { return device_shares_ == sharers_; }
 
   /// Blocks that wait hold their place on the device, so all groups' waiting blocks together must leave room
-  /// for those they wait for. Normally a group gets a quarter of each device.
+  /// for those they wait for. Normally a group gets one of Config::concurrent_groups shares of each device.
   ///
   /// A group whose ranks all share one device can only be stuck while one of them is absent. So the first
-  /// such group of a process fills the device, and the next three divide that one rank's share.
+  /// such group of a process fills the device, and the next ones divide that one rank's share.
   void divide_device(int lead_sharers) {
     const bool loopback = sharers_ > 1 && streams_needed(0) == stamps_[0].world;
-    const int later_groups = (kConcurrentGroups - 1) * lead_sharers;
-    device_shares_ = sharers_ * (loopback ? max(later_groups, 1) : kConcurrentGroups);
+    const int groups = stamps_[0].concurrent_groups;
+    const int later_groups = (groups - 1) * lead_sharers;
+    device_shares_ = sharers_ * (loopback ? max(later_groups, 1) : groups);
   }
 
   std::vector<Stamp> stamps_;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <quick_reduce/host/call_log.hpp>
+#include <quick_reduce/host/device_scope.hpp>
 
 #include <optional>
 
@@ -15,6 +16,20 @@ inline void check(const View& view) {
   if (__atomic_load_n(&view.control->request, __ATOMIC_RELAXED) == detail::Control::kAbort) {
     throw Fault(ErrorCode::kAborted, view.rank, view.rank).to_error();
   }
+}
+
+/// How many of this rank's calls the device has completed: eager ones, those in each replay of a graph, and
+/// kernels of one's own that ran a collective. It waits for `stream`, and then throws if a call has failed.
+inline u64 completed_calls(const View& view, Stream stream) {
+  check(view);
+  const DeviceScope scope(view.device);
+  detail::require(!arch::is_capturing(stream), "stream is being captured, so it cannot be waited for");
+  arch::synchronize(stream);  // A copy to the host could otherwise hold up other streams while it waits.
+  u64 calls = 0;
+  arch::copy(&calls, &view.own_at<detail::Header>(0)->completed, sizeof(calls), stream);
+  arch::synchronize(stream);
+  check(view);
+  return calls;
 }
 
 /// Owns the host memory behind one View. Keep it until that view's kernels have finished.

@@ -24,6 +24,18 @@ inline int safe_blocks(const View& view, int resident, int threads) {
                     view.layout.channels);
 }
 
+/// The largest grid that a caller may ask for. On the CPU, threads that do not fit take turns.
+inline int tolerated_blocks(const View& view, int safe) {
+  return arch::kWaveSize == 1 ? view.layout.channels : safe;
+}
+
+/// The largest grid of a ready kernel with `threads` in a block.
+inline int block_budget(const View& view, const Options& options, int threads) {
+  const int safe = safe_blocks(view, arch::kTuning.resident_threads, threads);
+  const int blocks = options.schedule ? tolerated_blocks(view, safe) : safe;
+  return options.max_blocks > 0 ? min(blocks, options.max_blocks) : blocks;
+}
+
 /// `Codec` is as the user names it.
 template <class Codec, class T>
 class Planner {
@@ -52,6 +64,13 @@ class Planner {
     return per_peer * (arch::kTuning.link_per_peer ? min(world_ - 1, 1) : world_ - 1) * view_.device_ranks;
   }
 
+  /// One-shot sends world / 2 times the bytes to save a trip, and a second quantization if there is one.
+  [[nodiscard]] bool prefers_one_shot() const {
+    if (call_.operation != Operation::kAllReduce || call_.options.row_length > 0) return false;
+    return load() * (world_ - 2) / 2 <=
+           arch::kTuning.trip_bytes + (kIsLossless<Wire> ? 0 : arch::kTuning.codec_bytes);
+  }
+
   /// By each rank, with tags but without signals.
   [[nodiscard]] std::size_t bytes_sent(const Schedule& schedule) const {
     const Partition partition = call_.partition(world_, schedule.algorithm);
@@ -75,19 +94,7 @@ class Planner {
   }
 
   [[nodiscard]] int budget(int threads) const {
-    // On the CPU, threads that do not fit take turns.
-    const int blocks =
-        arch::kWaveSize == 1 && call_.options.schedule
-            ? view_.layout.channels
-            : safe_blocks(view_, arch::kTuning.resident_threads, min(threads, Schedule::kMaxThreads));
-    return call_.options.max_blocks > 0 ? min(blocks, call_.options.max_blocks) : blocks;
-  }
-
-  /// One-shot sends world / 2 times the bytes to save a trip, and a second quantization if there is one.
-  [[nodiscard]] bool prefers_one_shot() const {
-    if (call_.operation != Operation::kAllReduce || call_.options.row_length > 0) return false;
-    return load() * (world_ - 2) / 2 <=
-           arch::kTuning.trip_bytes + (kIsLossless<Wire> ? 0 : arch::kTuning.codec_bytes);
+    return block_budget(view_, call_.options, min(threads, Schedule::kMaxThreads));
   }
 
   /// As few packets for each thread as the budget allows. Beyond four trips, the pipeline's overlap wins.
@@ -117,7 +124,7 @@ class Planner {
 
   /// All the blocks that the budget allows, in steps of equal size.
   [[nodiscard]] Schedule pipelined() const {
-    constexpr int kRow = 64;
+    constexpr int kRow = PayloadMailOf<Wire>::kRowLanes;
     const int threads = arch::kTuning.max_threads;
     // Polls of host memory compete with the payload, and a few blocks already fill PCIe.
     constexpr int kPcieBlocks = 64;

@@ -2,17 +2,14 @@
 #pragma once
 
 #include <quick_reduce/device/self_test_kernel.hpp>
-#include <quick_reduce/host/device_scope.hpp>
-#include <quick_reduce/host/monitor.hpp>
+#include <quick_reduce/host/next_call.hpp>
 
 QR_BEGIN_NAMESPACE
 
 /// Enqueues a small all-reduce with a known answer. Every rank calls it, synchronizes `stream` and calls
 /// check().
 inline void self_test(const View& view, Stream stream) {
-  check(view);
-  const DeviceScope scope(view.device);
-  view.log->enqueue(view, view.log->take_turn(stream), 1, stream, [&](const View& call) {
+  detail::NextCall(view, stream).enqueue(1, [&](const View& call) {
     detail::Kernel<detail::self_test_kernel<>>::launch(1, arch::kWaveSize, stream, call);
   });
 }

@@ -26,7 +26,7 @@ inline u64 process_id() {
 struct Stamp {
   static constexpr u64 kMagic = hash_text("quick_reduce");
   /// Raise it with any change to the stamp, the layout, a protocol or a built-in packet format.
-  static constexpr u64 kVersion = 1;
+  static constexpr u64 kVersion = 2;
 
   // These two stay first in every version.
   u64 magic;
@@ -42,6 +42,7 @@ struct Stamp {
   u64 device;
   int compute_units;
   int channels;
+  int concurrent_groups;
   int rank;
   int world;
 
@@ -62,6 +63,7 @@ struct Stamp {
             info.identity,
             info.compute_units,
             channels,
+            config.concurrent_groups,
             rank,
             world};
   }
@@ -83,6 +85,8 @@ struct Stamp {
            own.workspace_bytes);
     insist(memory == own.memory, "has another config.memory");
     insist(channels == own.channels, "has config.channels ", channels, ", not ", own.channels);
+    insist(concurrent_groups == own.concurrent_groups, "has config.concurrent_groups ", concurrent_groups,
+           ", not ", own.concurrent_groups);
   }
 };
 

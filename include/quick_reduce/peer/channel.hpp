@@ -61,6 +61,8 @@ class Channel {
       fault_ = opening_fault();
     }
     if (QR_RARELY(fault_)) detail::report(view_, fault_);
+    if (counts_ && opened_ && place_.block == 0 && ok())
+      arch::increment(&view_.own_at<detail::Header>(0)->completed);
     if (view_.turn.ticket != 0) counters_.ticket = view_.turn.ticket;
     if (storage_.counters != detail::Counters::kTaken)
       arch::unclaim(&own_signals().counters, counters_.pack());
@@ -85,6 +87,9 @@ class Channel {
   [[nodiscard]] QR_DEVICE int peer(int distance) const {
     return rank() + distance - (rank() + distance >= world() ? world() : 0);
   }
+
+  /// Keeps this kernel out of completed_calls().
+  QR_DEVICE void leave_uncounted() { counts_ = false; }
 
   QR_DEVICE void fail(ErrorCode code) {
     if (ok()) fault_ = Fault(code, rank(), rank());
@@ -225,6 +230,7 @@ class Channel {
   Fault fault_;
   u32 ballot_ = 0;
   bool opened_ = false;
+  bool counts_ = true;
 };
 
 QR_END_NAMESPACE

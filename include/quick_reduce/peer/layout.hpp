@@ -20,6 +20,7 @@ struct Header {
   alignas(
       kLineBytes) Array<u8, kMaxRanks> importers;  ///< Set by each rank while it has the workspace mapped.
   alignas(kLineBytes) u32 fault;                   ///< The group's first failure. Any rank writes it.
+  alignas(kLineBytes) u64 completed;               ///< The owner's calls that have ended well.
 };
 
 struct Signals {

@@ -15,6 +15,8 @@ namespace detail {
 template <class Packet, int Bytes>
 class PayloadMail {
  public:
+  static constexpr u32 kRowLanes = 64;
+
   static QR_HOST_DEVICE constexpr int capacity(const Layout& layout) {
     return static_cast<int>(layout.slot_bytes / (kRowLanes * Bytes) * kRowLanes);
   }
@@ -47,8 +49,6 @@ class PayloadMail {
   }
 
  private:
-  static constexpr u32 kRowLanes = 64;
-
   template <class Visit>
   QR_DEVICE void for_each_piece(u32 buffer, int sender, Visit visit) const {
     const u32 row = view_.layout.slot(block_, buffer, sender) + lane_ / kRowLanes * kRowLanes * Bytes;

@@ -21,6 +21,8 @@ QR_DEVICE void converge() {}
 QR_DEVICE u32 uniform(u32 value) { return value; }
 QR_DEVICE int afresh(int value) { return value; }
 inline constexpr int kWaveSize = 32;
+QR_DEVICE float shuffle_xor(float value, int distance) { return __shfl_xor_sync(~0U, value, distance); }
+inline constexpr int kShuffleLanes = 32;
 inline constexpr int kPacketRegisters = 40;
 
 QR_DEVICE void await_earlier_kernel() {
@@ -53,6 +55,10 @@ QR_DEVICE void store_relaxed(u32* to, u32 word) {
 
 QR_DEVICE void store_relaxed(u64* to, u64 word) {
   asm volatile("st.relaxed.sys.global.u64 [%0], %1;" ::"l"(to), "l"(word) : "memory");
+}
+
+QR_DEVICE void increment(u64* counter) {
+  asm volatile("red.relaxed.gpu.global.add.u64 [%0], 1;" ::"l"(counter) : "memory");
 }
 
 QR_DEVICE void store_contended(u32* to, u32 word) { *to = word; }

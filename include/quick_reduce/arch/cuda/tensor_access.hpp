@@ -71,15 +71,17 @@ QR_DEVICE bool store_in_pairs(Vector* own, const Array<Vector, N>& run) {
     return __byte_perm(no, yes, selector);
   };
   Vector* both = own - odd * N;
-  if (__activemask() != ~0U ||
-      !__all_sync(~0U, __shfl_xor_sync(~0U, reinterpret_cast<u64>(both), 1) == reinterpret_cast<u64>(both)))
+  const u32 active = __activemask();
+  const auto address = reinterpret_cast<u64>(both);
+  if (((active ^ active >> 1U) & 0x55555555U) != 0 ||
+      !__all_sync(active, __shfl_xor_sync(active, address, 1) == address))
     return false;
   QR_UNROLL
   for (int i = 0; i < N; i += 2) {
     Array<Vector, 2> halves;
     QR_UNROLL
     for (int w = 0; w < 4; ++w) {
-      const u32 traded = __shfl_xor_sync(~0U, if_odd(run[i].words[w], run[i + 1].words[w]), 1);
+      const u32 traded = __shfl_xor_sync(active, if_odd(run[i].words[w], run[i + 1].words[w]), 1);
       halves[0].words[w] = if_odd(traded, run[i].words[w]);
       halves[1].words[w] = if_odd(run[i + 1].words[w], traded);
     }

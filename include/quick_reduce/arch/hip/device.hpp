@@ -24,6 +24,8 @@ QR_DEVICE int afresh(int value) {
 }
 
 inline constexpr int kWaveSize = 64;  // Or a multiple of the real size.
+QR_DEVICE float shuffle_xor(float value, int distance) { return __shfl_xor(value, distance); }
+inline constexpr int kShuffleLanes = 32;
 inline constexpr int kPacketRegisters = 16;
 
 QR_DEVICE void await_earlier_kernel() {}
@@ -43,6 +45,10 @@ QR_DEVICE Word load_relaxed(const Word* from) {
 template <class Word>
 QR_DEVICE void store_relaxed(Word* to, Word word) {
   __hip_atomic_store(global(to), word, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_SYSTEM);
+}
+
+QR_DEVICE void increment(u64* counter) {
+  __hip_atomic_fetch_add(global(counter), u64{1}, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_SYSTEM);
 }
 
 QR_DEVICE void store_contended(u32* to, u32 word) { *to = word; }

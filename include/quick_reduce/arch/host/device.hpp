@@ -41,6 +41,10 @@ inline u32 uniform(u32 value) { return value; }
 /// `value`, but what is derived from it is worked out here rather than kept in registers across loops.
 inline int afresh(int value) { return value; }
 inline constexpr int kWaveSize = 1;
+/// The `value` of the thread whose index differs by the bits of `distance`. Aligned runs of kShuffleLanes
+/// threads call it together, and `distance` is below that.
+inline float shuffle_xor(float value, int /*distance*/) { return value; }
+inline constexpr int kShuffleLanes = 1;
 /// How many registers a thread may fill with packets in flight.
 inline constexpr int kPacketRegisters = 40;
 
@@ -62,6 +66,9 @@ void store_relaxed(Word* to, Word word) {
   interleave();
   __atomic_store_n(to, word, __ATOMIC_RELAXED);
 }
+
+/// Adds one to a counter that only this device's kernels write.
+inline void increment(u64* counter) { __atomic_fetch_add(counter, 1, __ATOMIC_RELAXED); }
 
 /// A store to shared memory that other threads of the block may make at the same time. Any one of them wins.
 inline void store_contended(u32* to, u32 word) { store_relaxed(to, word); }

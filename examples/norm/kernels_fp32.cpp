@@ -1,0 +1,3 @@
+#include "kernels.hpp"
+
+QR_NORM_OF(template, float)
