@@ -3,6 +3,7 @@ set(MPI_CXX_SKIP_MPICXX ON)
 find_package(MPI COMPONENTS CXX)
 
 add_subdirectory(common)
+add_subdirectory(norm)
 
 add_custom_target(examples)
 
@@ -13,31 +14,36 @@ function(qr_add_program name)
   add_dependencies(examples ${name})
 endfunction()
 
-foreach(program qr_demo qr_files qr_bench qr_stress)
+foreach(program qr_demo qr_files qr_bench qr_bench_norm qr_bench_gemm qr_stress)
   qr_add_program(${program} qr_common CLI11::CLI11)
 endforeach()
+
+target_link_libraries(qr_bench_norm PRIVATE qr_norm_bf16)
 
 if(MPI_FOUND)
   qr_add_program(qr_mpi MPI::MPI_CXX)
 endif()
 
-# qr_bench also times the vendor's collective library if it is there.
-if(NOT QR_BACKEND STREQUAL HOST)
-  if(QR_BACKEND STREQUAL HIP)
-    set(name RCCL)
-    set(header rccl/rccl.h)
-  else()
-    set(name NCCL)
-    set(header nccl.h)
-  endif()
+add_subdirectory(tutorial)
+
+# A benchmark also times a library of the vendor's if it is there, and is told its name in `macro`.
+function(qr_compare_with program macro name header)
   string(TOLOWER ${name} library)
   set(hints ${CMAKE_HIP_COMPILER_ROCM_ROOT} ${CMAKE_CUDA_COMPILER_TOOLKIT_ROOT})
   find_path(QR_${name}_INCLUDE ${header} HINTS ${hints} PATH_SUFFIXES include)
   find_library(QR_${name}_LIBRARY ${library} HINTS ${hints} PATH_SUFFIXES lib lib64)
   if(QR_${name}_INCLUDE AND QR_${name}_LIBRARY)
-    message(STATUS "qr_bench compares with ${QR_${name}_LIBRARY}")
-    target_compile_definitions(qr_bench PRIVATE QR_VENDOR_LIBRARY="${name}" QR_VENDOR_LIBRARY_HEADER="${header}")
-    target_include_directories(qr_bench SYSTEM PRIVATE ${QR_${name}_INCLUDE})
-    target_link_libraries(qr_bench PRIVATE ${QR_${name}_LIBRARY})
+    message(STATUS "${program} compares with ${QR_${name}_LIBRARY}")
+    target_compile_definitions(${program} PRIVATE ${macro}="${name}" ${macro}_HEADER="${header}")
+    target_include_directories(${program} SYSTEM PRIVATE ${QR_${name}_INCLUDE})
+    target_link_libraries(${program} PRIVATE ${QR_${name}_LIBRARY})
   endif()
+endfunction()
+
+if(QR_BACKEND STREQUAL HIP)
+  qr_compare_with(qr_bench QR_VENDOR_LIBRARY RCCL rccl/rccl.h)
+  qr_compare_with(qr_bench_gemm QR_VENDOR_GEMM rocBLAS rocblas/rocblas.h)
+elseif(QR_BACKEND STREQUAL CUDA)
+  qr_compare_with(qr_bench QR_VENDOR_LIBRARY NCCL nccl.h)
+  qr_compare_with(qr_bench_gemm QR_VENDOR_GEMM cuBLAS cublas_v2.h)
 endif()

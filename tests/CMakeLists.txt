@@ -19,10 +19,10 @@ function(qr_add_doctests target)
 endfunction()
 
 # One program, so that the kernels are linked once, and one CTest test for each of its files.
-set(suites conversion codec collective numerics kernel argument sequence failure process)
+set(suites conversion codec conformance collective numerics kernel rmsnorm argument sequence failure process)
 list(TRANSFORM suites APPEND _test.cpp OUTPUT_VARIABLE sources)
 qr_add_doctests(qr_tests ${sources})
-target_link_libraries(qr_tests PRIVATE qr_common)
+target_link_libraries(qr_tests PRIVATE qr_common qr_norm_bf16)
 foreach(suite ${suites})
   qr_add_test(${suite} qr_tests --source-file=*/${suite}_test.cpp)
   set_tests_properties(${suite} PROPERTIES FAIL_REGULAR_EXPRESSION "test cases: +0 \\|")
@@ -35,11 +35,28 @@ qr_add_test(qr_demo qr_demo --count 100000)
 qr_add_test(qr_files bash ${CMAKE_CURRENT_SOURCE_DIR}/qr_files_test $<TARGET_FILE:qr_files>)
 qr_add_test(qr_bench qr_bench --ranks 1,3 --bytes 6,20KiB --repeats 1 --pin-codec --csv qr_bench.csv)
 qr_add_test(qr_stress qr_stress)
-if(TARGET qr_mpi)
-  qr_add_test(qr_mpi ${MPIEXEC_EXECUTABLE} -n 2 $<TARGET_FILE:qr_mpi>)
-  set_tests_properties(qr_mpi PROPERTIES ENVIRONMENT
+qr_add_test(qr_bench_norm qr_bench_norm --ranks 3 --level FP,INT4 --hidden 904 --tokens 1,9 --fp8 --repeats 1)
+qr_add_test(qr_bench_gemm qr_bench_gemm --ranks 2 --tokens 2 --outputs 72 --inputs 80 --repeats 1)
+
+foreach(example 1a_own_kernel_blocking 1b_own_kernel_pipelined 3_own_codec 4_rmsnorm 5_gemm 6_graph)
+  qr_add_test(tutorial.${example} ${example})
+endforeach()
+file(GLOB tutorial_sources ${PROJECT_SOURCE_DIR}/examples/tutorial/*pp ${PROJECT_SOURCE_DIR}/examples/linear/*pp)
+qr_add_test(tutorial.snippets bash ${CMAKE_CURRENT_SOURCE_DIR}/snippets_test ${PROJECT_SOURCE_DIR}/docs/tutorial.md
+            ${tutorial_sources})
+
+function(qr_add_mpi_test name processes program)
+  qr_add_test(${name} ${MPIEXEC_EXECUTABLE} -n ${processes} $<TARGET_FILE:${program}> ${ARGN})
+  set_tests_properties(${name} PROPERTIES ENVIRONMENT
     "OMPI_ALLOW_RUN_AS_ROOT=1;OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1;OMPI_MCA_rmaps_base_oversubscribe=1;PRTE_MCA_rmaps_default_mapping_policy=:oversubscribe")
+endfunction()
+
+if(TARGET qr_mpi)
+  qr_add_mpi_test(qr_mpi 2 qr_mpi)
+  qr_add_mpi_test(tutorial.2_own_communicator.mpi 3 2_own_communicator)
 endif()
+
+add_subdirectory(engine)
 
 if(NOT QR_SANITIZE)
   include(building.cmake)

@@ -8,6 +8,7 @@ qr_add_test(bit_pattern.fast_math qr_fast_math_test)
 # as C++20 too. A vendor's headers are reached through the ones that pick a back end.
 file(GLOB headers CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR}/include
      ${PROJECT_SOURCE_DIR}/include/quick_reduce/*.hpp ${PROJECT_SOURCE_DIR}/include/quick_reduce/*/*.hpp)
+list(FILTER headers EXCLUDE REGEX engine/mpi.hpp)  # It needs MPI, and tests/engine compiles it.
 set(units)
 foreach(header ${headers})
   set(unit ${CMAKE_CURRENT_BINARY_DIR}/headers/${header}.cpp)
@@ -40,7 +41,9 @@ foreach(name bad_codec two_backends)
   add_library(qr_${name} OBJECT EXCLUDE_FROM_ALL)
   qr_target_sources(qr_${name} compile_errors/${name}.cpp)
 endforeach()
-qr_add_build_test(qr_bad_codec "quick_reduce: a codec needs")
+add_test(NAME build.own_codec_errors COMMAND bash ${CMAKE_CURRENT_SOURCE_DIR}/compile_errors/count 6
+                                             ${CMAKE_COMMAND} --build ${PROJECT_BINARY_DIR} --target qr_bad_codec)
+set_tests_properties(build.own_codec_errors PROPERTIES RESOURCE_LOCK build LABELS build)
 qr_add_build_test(qr_two_backends "quick_reduce: define only one of")
 
 if(NOT QR_BACKEND STREQUAL HOST)

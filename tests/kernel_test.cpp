@@ -21,7 +21,7 @@ struct SignCodec {
       largest = fmaxf(largest, fabsf(values[i]));
       signs |= (values[i] < 0 ? 1U : 0U) << i;
     }
-    return {{qr::detail::bit_cast<qr::u32>(largest), signs}};
+    return {{qr::bit_cast<qr::u32>(largest), signs}};
   }
 
   static QR_HOST_DEVICE qr::Values<float, kValues> decode(const qr::Packet<kBytes>& packet, float weight) {
@@ -31,7 +31,7 @@ struct SignCodec {
   }
 
   static QR_HOST_DEVICE float magnitude(const qr::Packet<kBytes>& packet) {
-    return qr::detail::bit_cast<float>(packet.words[0]);
+    return qr::bit_cast<float>(packet.words[0]);
   }
 };
 
@@ -47,11 +47,15 @@ QR_KERNEL void QR_LAUNCH_BOUNDS(1024, 1) in_registers(QR_ARGUMENT qr::View view,
   const int id = qr::block_index() * qr::block_size() + qr::thread_index();
   const int total = view.world() * (view.world() + 1) / 2;
   const int owner = qr::block::owner(channel);
-  for (int round = 0; round < 4; ++round) {
+  for (int round = 0; round < 5; ++round) {
     auto values = qr::Values<T, N>::from([&](int i) { return held(id + round, i, view.rank + 1); });
     bool ok = false;
     int factor = total;
-    if (round == 0) ok = qr::block::all_reduce<Codec>(channel, values);
+    if (round % 4 == 0) {
+      const int holders = round == 0 ? qr::block::kAllThreads : qr::block_size() * 2 / 3;
+      ok = qr::block::all_reduce<Codec>(channel, values, holders);
+      factor = qr::thread_index() < holders ? total : view.rank + 1;
+    }
     if (round == 1) ok = qr::block::all_reduce_one_shot<Codec>(channel, values);
     if (round == 2) {
       ok = qr::block::reduce_scatter<Codec>(channel, values);
@@ -127,7 +131,7 @@ struct OwnGroup {
 
 TEST_CASE("own_kernel: values in registers, in blocks of any shape") {
   const std::array kernels{in_registers<qr::Fp, 4>, in_registers<qr::Fp, 24>, in_registers<qr::Int<4>, 32>,
-                           in_registers<qr::Int<8>, 6>};
+                           in_registers<qr::Int<8>, 20>};
   for (const int world : {1, 2, 3, 7}) {
     Ranks ranks(world, test_config());
     const auto wrong = ranks.upload(Tensors<qr::u32>(world, {0}));
@@ -169,14 +173,15 @@ TEST_CASE("own_kernel: load and store functors over many tiles, between built-in
     ranks.for_each([&](int rank) {
       checkers[rank].enqueue<T>(ranks[rank], {qr::Operation::kAllReduce, 5000, qr::Level::kInt4, {}},
                                 ranks.stream(rank));
-      qr::launch(kernel, blocks, block, ranks.stream(rank), ranks.view(rank), inputs[rank].data(),
-                 outputs[rank].data(), count);
+      qr::launch_early(kernel, blocks, block, ranks.stream(rank), ranks.view(rank), inputs[rank].data(),
+                       outputs[rank].data(), count);
       qr::launch(idle, 1, block, ranks.stream(rank), ranks.view(rank));
     });
     ranks.finish();
     for (const auto& output : ranks.download(outputs)) CHECK(output == expected);
   }
   check_tallies(ranks, checkers, 2);
+  ranks.for_each([&](int rank) { CHECK(ranks[rank].completed_calls(ranks.stream(rank)) == 4); });
 }
 
 TEST_CASE("own_kernel: a grid larger than the workspace fails promptly by name") {
@@ -186,6 +191,35 @@ TEST_CASE("own_kernel: a grid larger than the workspace fails promptly by name")
               [&] { qr::launch(idle, blocks, 8, ranks.stream(0), ranks.view(0)); });
   qr::arch::launch(idle, blocks, 8, ranks.stream(0), false, ranks.view(0));
   check_error(qr::ErrorCode::kCapacity, "more blocks than", [&] { ranks.finish(); });
+}
+
+TEST_CASE("own_kernel: a grid beyond max_blocks works or is refused by name") {
+  Ranks ranks(2, test_config());
+  const auto kernel = in_registers<qr::Fp, 4>;
+  const auto wrong = ranks.upload(Tensors<qr::u32>(2, {0}));
+  const int threads = kOnGpu ? 1024 : 2;
+  int blocks = 0;
+  ranks.for_each([&](int rank) { blocks = qr::max_blocks(ranks.view(rank), kernel, threads) + 1; });
+  ranks.for_each([&](int rank) {
+    const auto launch = [&] {
+      qr::launch(kernel, blocks, threads, ranks.stream(rank), ranks.view(rank), wrong[rank].data());
+    };
+    const bool fits = !kOnGpu && blocks <= ranks.view(rank).layout.channels;
+    fits ? launch() : check_error(qr::ErrorCode::kInvalidArgument, "see max_blocks", launch);
+  });
+  ranks.finish();
+  CHECK(ranks.download(wrong) == Tensors<qr::u32>(2, {0}));
+}
+
+TEST_CASE("own_kernel: fewer concurrent groups leave a kernel more of the device") {
+  const auto shares = [](int groups) {
+    qr::Config config = test_config();
+    config.concurrent_groups = groups;
+    return Ranks(1, config).view(0).device_shares;
+  };
+  CHECK(shares(qr::Config().concurrent_groups) == 4);
+  CHECK(shares(1) == 1);
+  check_error(qr::ErrorCode::kInvalidArgument, "config.concurrent_groups", [&] { shares(0); });
 }
 
 TEST_CASE("own_kernel: a partition for another group fails by name") {
@@ -249,6 +283,7 @@ TEST_CASE("own_communicator: a bare view can be aborted") {
   group.monitors[0].abort();
   CHECK(all_nan(tensor.read(group.streams[0].get())));
   check_error(qr::ErrorCode::kAborted, "rank 0", [&] { qr::check(view); });
+  check_error(qr::ErrorCode::kAborted, "rank 0", [&] { qr::completed_calls(view, group.streams[0].get()); });
 }
 
 TEST_CASE("own_communicator: unfit workspaces are refused by name") {

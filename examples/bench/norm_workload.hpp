@@ -1,0 +1,119 @@
+// The tensors of the norm's benchmark, and the two ways to get its result.
+#pragma once
+
+#include "../norm/kernels.hpp"
+#include "../norm/reference.hpp"
+#include "separate_norm.hpp"
+#include "timing.hpp"
+#include "workload.hpp"
+
+namespace bench {
+
+struct NormCase {
+  std::size_t tokens;
+  std::size_t hidden;
+  qr::Level level;
+  bool fp8;
+};
+
+class NormWorkload {
+ public:
+  using T = qr::Bfloat16;
+
+  /// For tensors of up to `largest` values.
+  NormWorkload(common::Ranks& ranks, std::size_t largest, const Method& method)
+      : ranks_(ranks),
+        method_(method),
+        pool_(std::max<std::size_t>(common::kOnGpu ? 128U << 20U : 0, largest + 128)),
+        sums_(ranks, pool_ * sizeof(T)),
+        residuals_(ranks.allocate<T>(pool_)),
+        codes_(ranks.allocate<qr::u8>(pool_)),
+        scales_(ranks.allocate<float>(pool_ / 8)),
+        weight_(common::gaussian_tensors<T>(1, qr::RmsNorm<T>::kMaxHidden, 1)[0]),
+        weights_(ranks.upload(common::Tensors<T>(ranks.world(), weight_))) {}
+
+  [[nodiscard]] double time_fused(const NormCase& shape, const qr::Options& options = {}) const {
+    return time(shape, [&](int rank, const qr::RmsNorm<T>& norm) {
+      ranks_[rank].all_reduce_rms_norm(norm, shape.level, ranks_.stream(rank), options);
+    });
+  }
+
+  /// Our all-reduce, and then the better of the separate kernels.
+  [[nodiscard]] double time_apart(const NormCase& shape) const {
+    const auto with = [&](auto run_norm) {
+      return time(shape, [&](int rank, qr::RmsNorm<T> norm) {
+        T* sums = sums_.output(rank) + (norm.input - sums_.input(rank));
+        ranks_[rank].all_reduce(norm.input, sums, norm.tokens * norm.hidden, shape.level,
+                                ranks_.stream(rank));
+        norm.input = sums;
+        run_norm(norm, ranks_.stream(rank));
+      });
+    };
+    return std::min(with(run_separate_norm<kDepths[0], T>), with(run_separate_norm<kDepths[1], T>));
+  }
+
+ private:
+  /// The residual is updated in place, as engines do it.
+  [[nodiscard]] qr::RmsNorm<T> arguments(const NormCase& shape, int rank, int nth) const {
+    const std::size_t first = sums_.place(nth, shape.tokens * shape.hidden);
+    qr::RmsNorm<T> norm{shape.tokens, shape.hidden, sums_.input(rank) + first,
+                        residuals_[rank].data() + first, weights_[rank].data()};
+    norm.new_residual = residuals_[rank].data() + first;
+    norm.output = shape.fp8 ? nullptr : sums_.output(rank) + first;
+    norm.fp8_output = shape.fp8 ? codes_[rank].data() + first : nullptr;
+    norm.fp8_scales = scales_[rank].data() + first / 8;
+    return norm;
+  }
+
+  template <class Run>
+  [[nodiscard]] double time(const NormCase& shape, Run run) const {
+    const std::size_t count = shape.tokens * shape.hidden;
+    ranks_.for_each([&](int rank) {
+      qr::arch::fill(residuals_[rank].data(), 0, count * sizeof(T), ranks_.stream(rank));
+    });
+    ranks_.for_each([&](int rank) { run(rank, arguments(shape, rank, 0)); });
+    ranks_.finish();
+    for (const std::size_t token : {std::size_t{0}, shape.tokens - 1}) check_row(shape, token);
+    const auto call = [&](int rank, int nth) { run(rank, arguments(shape, rank, nth)); };
+    return measure(ranks_, method_, batch_size(count * sizeof(T)), call, [] {}).device_us;
+  }
+
+  /// After one call on a residual of zeros.
+  void check_row(const NormCase& shape, std::size_t token) const {
+    const std::size_t first = token * shape.hidden;
+    const auto row_of = [&](const T* tensor, int rank) {
+      std::vector<T> row(shape.hidden);
+      qr::arch::copy(row.data(), tensor + first, row.size() * sizeof(T), ranks_.stream(rank));
+      qr::arch::synchronize(ranks_.stream(rank));
+      return row;
+    };
+    common::Tensors<T> inputs;
+    ranks_.for_each([&](int rank) { inputs.push_back(row_of(sums_.input(rank), rank)); });
+    const auto sums = row_of(residuals_[0].data(), 0);
+    const auto exact = common::exact_rms_norm<T>(sums, {weight_.data(), weight_.data() + shape.hidden}, 1e-6);
+    const double norm_error =
+        shape.fp8 ? common::relative_error(
+                        common::dequantize(codes_[0].read(ranks_.stream(0), first, shape.hidden),
+                                           scales_[0].read(ranks_.stream(0), token, 1), qr::Fp8Format::kE4m3),
+                        exact)
+                  : common::relative_error(row_of(sums_.output(0), 0), exact);
+    const double allowed =
+        tolerance<T>(shape.level) * (1 + 8 / std::sqrt(shape.hidden)) + common::kRounding<T>;
+    if (!(common::relative_error(sums, common::exact_sum(inputs)) <= allowed))
+      throw std::runtime_error("wrong sum for token " + std::to_string(token));
+    if (!(norm_error <= (shape.fp8 ? 0x1p-4 : common::kRounding<T>)))
+      throw std::runtime_error("wrong norm for token " + std::to_string(token));
+  }
+
+  common::Ranks& ranks_;
+  Method method_;
+  std::size_t pool_;  ///< Values in each of the pools through which calls rotate.
+  Workload<T> sums_;
+  std::vector<common::Buffer<T>> residuals_;
+  std::vector<common::Buffer<qr::u8>> codes_;
+  std::vector<common::Buffer<float>> scales_;
+  std::vector<T> weight_;
+  std::vector<common::Buffer<T>> weights_;
+};
+
+}  // namespace bench
