@@ -14,13 +14,15 @@ class Minifloat {
  public:
   static constexpr int kBits = 1 + ExponentBits + FractionBits;
   static constexpr float kLargest = Largest;
+  /// Differs between the host and each GPU that a file is compiled for.
+  static constexpr bool kInHardware = arch::MinifloatHardware<kBits, Bias>::kExists;
 
   /// Rounds to nearest even, with x in the lowest bits, y above it and the rest zero. Anything too large,
   /// infinity too, becomes the largest value. So does NaN, in a format that has none.
   static QR_HOST_DEVICE u32 narrow(Float2 two) {
     if constexpr (Hardware::kSaturates) {
       return Hardware::narrow(two);
-    } else if constexpr (Hardware::kExists) {
+    } else if constexpr (kInHardware) {
       return Hardware::narrow({saturate(two.x), saturate(two.y)});
     } else {
       return code_of(two.x) | code_of(two.y) << kBits;
@@ -29,7 +31,7 @@ class Minifloat {
 
   /// narrow() for values that round to at most kLargest, which is cheaper. Others give unspecified codes.
   static QR_HOST_DEVICE u32 narrow_in_range(Float2 two) {
-    if constexpr (Hardware::kExists) {
+    if constexpr (kInHardware) {
       return Hardware::narrow(two);
     } else {
       return (round(two.x) & kMask) | (round(two.y) & kMask) << kBits;
@@ -38,7 +40,7 @@ class Minifloat {
 
   /// The values of the two lowest codes. Other bits are ignored.
   static QR_HOST_DEVICE Float2 widen(u32 codes) {
-    if constexpr (Hardware::kExists) {
+    if constexpr (kInHardware) {
       return Hardware::widen(codes);
     } else {
       // In an fp16's place, subnormals are subnormal too, and only the bias differs.

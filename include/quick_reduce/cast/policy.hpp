@@ -2,6 +2,7 @@
 // same packet format, and sums are fp32 under both.
 #pragma once
 
+#include <quick_reduce/cast/half_codes.hpp>
 #include <quick_reduce/cast/values.hpp>
 
 QR_BEGIN_NAMESPACE
@@ -34,24 +35,17 @@ struct NoCast {
 };
 
 /// Packed fp16 arithmetic for bf16 tensors. A codec scales each block to about 1 first and keeps the scale
-/// outside fp16, so none of bf16's range is lost. Other tensor types, and the Fp codec, ignore this policy.
+/// outside fp16, so none of bf16's range is lost. Other tensor types and codecs than Int ignore it.
 struct CastBf16ToFp16 {
   template <int Bits>
   static QR_HOST_DEVICE u32 to_codes(Float2 two, float factor) {
-    constexpr u32 kRound = 0x6600;  // 1536
-    const u32 rounded = arch::fma_fp16x2(arch::narrow_fp16(two), arch::narrow_fp16({factor, factor}),
-                                         detail::twice(kRound + (1U << (Bits - 1U))));
-    return arch::clamp_i16x2(arch::add_i16x2(rounded, detail::twice(0x10000 - kRound)),
-                             detail::twice((1U << Bits) - 1));
+    using Codes = detail::HalfCodes<Bits>;
+    return Codes::clamp(Codes::round(arch::narrow_fp16(two), arch::narrow_fp16({factor, factor})));
   }
 
   template <int Bits>
   static QR_HOST_DEVICE Float2 from_codes(u32 lanes, u32 shift) {
-    constexpr u32 kPower = 0x6400;  // 1024
-    constexpr u32 kOne = 0x3c00;
-    constexpr u32 kMinusZeroCode = 0x8000U | (kPower + (1U << (Bits - 1U)));
-    const u32 biased = arch::and_or(lanes >> shift, detail::twice((1U << Bits) - 1), detail::twice(kPower));
-    return arch::widen_fp16(arch::fma_fp16x2(biased, detail::twice(kOne), detail::twice(kMinusZeroCode)));
+    return arch::widen_fp16(detail::HalfCodes<Bits>::integers(lanes, shift));
   }
 };
 

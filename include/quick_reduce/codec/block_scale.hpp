@@ -6,22 +6,24 @@
 QR_BEGIN_NAMESPACE
 namespace detail {
 
-/// The value of largest magnitude, with its sign. NaN beats infinity, which beats any finite value.
-/// Read as integers, the signed maximum is the largest positive float and the unsigned one the most negative.
+/// The maxima of the values' bits, read as signed and as unsigned integers: the largest positive value and
+/// the most negative one, if there are such. 16-bit values are in the high half.
+struct Maxima {
+  u32 as_signed;
+  u32 as_unsigned;
+};
+
 template <class T, int N>
-QR_HOST_DEVICE float peak(const Values<T, N>& values) {
+QR_HOST_DEVICE Maxima maxima(const Values<T, N>& values) {
   u32 positive = values.words[0];
   u32 negative = values.words[0];
-  const auto wins = [](u32 as_unsigned, u32 as_signed) {
-    return static_cast<i32>(as_unsigned & ~kSignBit) >= static_cast<i32>(as_signed) ? as_unsigned : as_signed;
-  };
   if constexpr (sizeof(T) == 4) {
     QR_UNROLL
     for (int i = 1; i < N; ++i) {
       positive = static_cast<u32>(max(static_cast<i32>(positive), static_cast<i32>(values.words[i])));
       negative = max(negative, values.words[i]);
     }
-    return bit_cast<float>(wins(negative, positive));
+    return {positive, negative};
   } else {
     QR_UNROLL
     for (int i = 1; i < N / 2; i += 2) {
@@ -29,10 +31,30 @@ QR_HOST_DEVICE float peak(const Values<T, N>& values) {
       positive = arch::max_i16x2(positive, values.words[i], next);
       negative = arch::max_u16x2(negative, values.words[i], next);
     }
-    positive = arch::max_i16x2(positive, positive, positive << 16U);
-    negative = arch::max_u16x2(negative, negative, negative << 16U);
-    return Values<T, 2>{{wins(negative & 0xffff0000U, positive & 0xffff0000U)}}[1];
+    return {arch::max_i16x2(positive, positive, positive << 16U) & 0xffff0000U,
+            arch::max_u16x2(negative, negative, negative << 16U) & 0xffff0000U};
   }
+}
+
+/// The value whose bits are at the top of `bits`.
+template <class T>
+QR_HOST_DEVICE float top_value(u32 bits) {
+  return sizeof(T) == 4 ? bit_cast<float>(bits) : Values<T, 2>{{bits}}[1];
+}
+
+/// The value of largest magnitude, with its sign. NaN beats infinity, which beats any finite value.
+template <class T, int N>
+QR_HOST_DEVICE float peak(const Values<T, N>& values) {
+  const auto [positive, negative] = maxima(values);
+  return top_value<T>(static_cast<i32>(negative & ~kSignBit) >= static_cast<i32>(positive) ? negative
+                                                                                           : positive);
+}
+
+/// x is the largest value and y the smallest, but x is at least 0 and y at most 0.
+template <class T, int N>
+QR_HOST_DEVICE Float2 extremes(const Values<T, N>& values) {
+  const auto [positive, negative] = maxima(values);
+  return {fmaxf(top_value<T>(positive), 0), fminf(top_value<T>(negative), 0)};
 }
 
 class BlockScale {
@@ -48,16 +70,28 @@ class BlockScale {
     return BlockScale(size > largest ? 0x7fffU : sign | rounded);
   }
 
+  /// `value` rounded away from zero to a bf16 whose last `DroppedBits` bits are zero.
+  template <u32 DroppedBits>
+  static QR_HOST_DEVICE BlockScale at_least(float value) {
+    constexpr u32 kDropped = (1U << (16 + DroppedBits)) - 1;
+    return BlockScale(((bit_cast<u32>(value) + kDropped) & ~kDropped) >> 16U);
+  }
+
   QR_HOST_DEVICE explicit BlockScale(u32 bits) : bits_(bits) {}
 
   [[nodiscard]] QR_HOST_DEVICE u32 bits() const { return bits_; }
   [[nodiscard]] QR_HOST_DEVICE float value() const { return bf16_to_float(bits_); }
 
+  /// Whether the magnitude is above 0 and at most `limit`. It goes by the bits, which survives fast math.
+  [[nodiscard]] QR_HOST_DEVICE bool is_within(float limit) const {
+    return (bits_ << 16U & ~kSignBit) - 1 < bit_cast<u32>(limit);
+  }
+
   /// A power of two that brings the block to a magnitude of 2 to 4 (less for subnormals), where neither the
   /// reciprocal of its scale nor fp16 arithmetic can overflow.
-  [[nodiscard]] QR_HOST_DEVICE float normalizer() const {
-    return bit_cast<float>(kInfinityBits - max((bits_ << 16U) & kInfinityBits, 1U << 23U));
-  }
+  [[nodiscard]] QR_HOST_DEVICE float normalizer() const { return bit_cast<float>(kInfinityBits - binade()); }
+  /// One over normalizer().
+  [[nodiscard]] QR_HOST_DEVICE float denormalizer() const { return bit_cast<float>(binade()) * 0.5F; }
 
   /// One over the normalized scale, or 0 for a block of zeros.
   [[nodiscard]] QR_HOST_DEVICE float normalized_inverse() const {
@@ -65,6 +99,8 @@ class BlockScale {
   }
 
  private:
+  [[nodiscard]] QR_HOST_DEVICE u32 binade() const { return max((bits_ << 16U) & kInfinityBits, 1U << 23U); }
+
   u32 bits_;
 };
 

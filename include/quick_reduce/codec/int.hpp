@@ -1,9 +1,8 @@
 // Block-scaled integers: 32 codes of `Bits` bits and one bf16 scale, so Bits + 0.5 bits a value.
 #pragma once
 
-#include <quick_reduce/codec/bit_packing.hpp>
+#include <quick_reduce/codec/block_layout.hpp>
 #include <quick_reduce/codec/block_scale.hpp>
-#include <quick_reduce/codec/contract.hpp>
 
 QR_BEGIN_NAMESPACE
 
@@ -14,8 +13,8 @@ struct Int {
   static_assert(Bits >= 2 && Bits <= 8, "quick_reduce: Int takes 2 to 8 bits");
 
   static constexpr char kName[] = {'I', 'N', 'T', '0' + Bits, '\0'};
-  static constexpr int kValues = 32;
-  static constexpr int kBytes = kValues * Bits / 8 + 2;
+  static constexpr int kValues = detail::BlockLayout<Bits>::kValues;
+  static constexpr int kBytes = detail::BlockLayout<Bits>::kBytes;
   /// One step of the code, in units of the scale.
   static constexpr float kStep = 1.0F / (1U << (Bits - 1U));
   /// A value opposite to the peak is clamped by up to a step, and rounding the scale adds 2^-8.
@@ -29,23 +28,19 @@ struct Int {
     const auto scale = detail::BlockScale::of<Tensor>(values);
     const float normalizer = scale.normalizer();
     const float factor = scale.normalized_inverse() / kStep;
-    Packet<kBytes> packet{};
-    QR_UNROLL
-    for (int i = 0; i < kValues / 2; ++i) {
-      Packing::put(packet.words, i,
-                   Cast::template to_codes<Bits>(arch::multiply(values.pair(i), normalizer), factor));
-    }
-    packet.words[kScaleWord] = scale.bits();
-    return packet;
+    const auto codes = [&](int i) {
+      return Cast::template to_codes<Bits>(arch::multiply(values.pair(i), normalizer), factor);
+    };
+    return Layout::pack(codes, scale.bits());
   }
 
   static QR_HOST_DEVICE Values<float, kValues> decode(const Packet<kBytes>& packet, float weight = 1) {
     // Code times step is exact in fp32, so it does not matter whether the compiler fuses it into a sum.
-    const float step = detail::BlockScale(packet.words[kScaleWord]).value() * (kStep * weight);
+    const float step = detail::BlockScale(Layout::scale_bits(packet)).value() * (kStep * weight);
     Values<float, kValues> values;
     QR_UNROLL
     for (int i = 0; i < kValues / 2; ++i) {
-      const auto field = Packing::get(packet.words, i);
+      const auto field = Layout::field(packet, i);
       const Float2 codes = Cast::template from_codes<Bits>(field.lanes, field.shift);
       values.set_pair(i, arch::multiply(codes, step));
     }
@@ -53,12 +48,11 @@ struct Int {
   }
 
   static QR_HOST_DEVICE float magnitude(const Packet<kBytes>& packet) {
-    return fabsf(detail::BlockScale(packet.words[kScaleWord]).value());
+    return fabsf(detail::BlockScale(Layout::scale_bits(packet)).value());
   }
 
  private:
-  using Packing = detail::BitPacking<Bits>;
-  static constexpr int kScaleWord = Bits;
+  using Layout = detail::BlockLayout<Bits>;
 };
 
 QR_END_NAMESPACE

@@ -11,23 +11,36 @@ QR_BEGIN_NAMESPACE
 
 /// What a call with a Level will do.
 struct Plan {
-  Level level;  ///< The codec really used: the one asked for, or FP.
+  Level level;  ///< The codec really used: the one asked for, its accurate variant, or FP.
   Schedule schedule;
   std::size_t bytes_sent;  ///< By each rank, to all its peers together.
 };
 
 namespace detail {
 
-/// `level`, or FP where quantizing would save less time than it takes.
+/// Whether the link is so slow that the accurate variant's arithmetic hides behind the `load` on it.
+inline bool hides_accuracy(const View& view, const Call& call, i64 load) {
+  if (view.over_pcie) return true;
+  // Reduce-scatter and all-gather are each half of an all-reduce over all ranks' pieces.
+  const i64 packets =
+      static_cast<i64>(call.count) * (call.operation == Operation::kAllReduce ? 2 : view.world()) / 64;
+  return view.device_ranks == 1 &&
+         load >= max(arch::kTuning.flags_bytes, packets * arch::kTuning.accurate_bytes);
+}
+
+/// `level` if the call pins it. Otherwise FP where quantizing would save less time than it takes, and an INT
+/// level's accurate variant where that costs no time.
 template <class T>
 Level level_used(const View& view, const Call& call, Level level) {
   const Options& options = call.options;
   const i64 load =
       with_codec(level, [&](auto codec) { return Planner<decltype(codec), T>(view, call).load(); });
-  const bool pinned = options.pin_codec || options.schedule || options.row_length > 0;
+  if (options.pin_codec || options.schedule || options.row_length > 0) return level;
   // A sum decodes a packet of every rank, and four of those take as long as the rest.
   const i64 codec_bytes = arch::kTuning.codec_bytes * (4 + view.world()) / 4;
-  return !pinned && Planner<Fp, T>(view, call).load() - load < codec_bytes ? Level::kFp : level;
+  if (Planner<Fp, T>(view, call).load() - load < codec_bytes) return Level::kFp;
+  const bool is_float = level == Level::kFp8 || level == Level::kFp4;
+  return !is_float && hides_accuracy(view, call, load) ? accurate(level) : level;
 }
 
 /// One call on its way to the stream.
@@ -71,9 +84,8 @@ class Dispatch {
   void enqueue() const {
     const Schedule schedule = Planner<Codec, T>(view_, call_).schedule();
     check_tensors(view_, call_, input_, output_, sizeof(T), turn_.ticket != 0);
-    using Effective = std::conditional_t<std::is_same_v<Codec, Fp>, NoCast, CastFor<T, Cast>>;
     view_.log->enqueue(view_, turn_, schedule.blocks, stream_, [&](const View& view) {
-      launch_collective<Codec, T, Effective>(Launch<T>{
+      launch_collective<Codec, T, CastIn<Codec, T, Cast>>(Launch<T>{
           view, call_.partition(view.world(), schedule.algorithm), schedule, input_, output_, stream_});
     });
   }

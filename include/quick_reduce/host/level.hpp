@@ -1,8 +1,10 @@
 // Choosing a built-in codec at run time.
 #pragma once
 
+#include <quick_reduce/codec/accurate_int.hpp>
 #include <quick_reduce/codec/fp.hpp>
 #include <quick_reduce/codec/int.hpp>
+#include <quick_reduce/codec/scaled_float.hpp>
 #include <quick_reduce/core/error.hpp>
 
 #include <algorithm>
@@ -11,10 +13,32 @@
 
 QR_BEGIN_NAMESPACE
 
-/// The most loss that a call may introduce.
-enum class Level : u8 { kFp, kInt8, kInt6, kInt4 };
+/// The most loss that a call may introduce. INT5 and INT3 have only the accurate variant.
+enum class Level : u8 {
+  kFp,
+  kInt8,
+  kInt6,
+  kInt4,
+  kInt8Accurate,
+  kInt6Accurate,
+  kInt5,
+  kInt4Accurate,
+  kInt3,
+  kFp8,
+  kFp4,
+};
 
-inline constexpr std::array kLevels{Level::kFp, Level::kInt8, Level::kInt6, Level::kInt4};
+inline constexpr std::array kLevels{Level::kFp,   Level::kInt8,         Level::kInt6,
+                                    Level::kInt4, Level::kInt8Accurate, Level::kInt6Accurate,
+                                    Level::kInt5, Level::kInt4Accurate, Level::kInt3,
+                                    Level::kFp8,  Level::kFp4};
+
+/// The level with the least error among those that send as many bits.
+constexpr Level accurate(Level level) {
+  if (level == Level::kInt8 || level == Level::kFp8) return Level::kInt8Accurate;
+  if (level == Level::kInt4 || level == Level::kFp4) return Level::kInt4Accurate;
+  return level == Level::kInt6 ? Level::kInt6Accurate : level;
+}
 
 namespace detail {
 
@@ -30,14 +54,38 @@ constexpr decltype(auto) with_codec(Level level, Visit visit) {
       return visit(Int<6>{});
     case Level::kInt4:
       return visit(Int<4>{});
+    case Level::kInt8Accurate:
+      return visit(AccurateInt<8>{});
+    case Level::kInt6Accurate:
+      return visit(AccurateInt<6>{});
+    case Level::kInt5:
+      return visit(AccurateInt<5>{});
+    case Level::kInt4Accurate:
+      return visit(AccurateInt<4>{});
+    case Level::kInt3:
+      return visit(AccurateInt<3>{});
+    case Level::kFp8:
+      return visit(Fp8{});
+    case Level::kFp4:
+      return visit(Fp4{});
   }
   throw Error(ErrorCode::kInvalidArgument, concat("level must be a Level, not ", static_cast<int>(level)));
 }
 
+/// `Cast` if it changes the codec and else NoCast, so that no kernel is compiled twice.
+template <class Codec, class T, class Cast>
+using CastIn = std::conditional_t<std::is_same_v<CodecFor<Codec, T, Cast>, CodecFor<Codec, T>>, NoCast, Cast>;
+
+inline const char* codec_name(Level level) {
+  return with_codec(level, [](auto codec) -> const char* { return decltype(codec)::kName; });
+}
+
 }  // namespace detail
 
+/// FP, INT8, INT8A and so on. The A marks the accurate variant where a width has two.
 inline const char* to_string(Level level) {
-  return detail::with_codec(level, [](auto codec) -> const char* { return decltype(codec)::kName; });
+  if (level == Level::kInt5) return "INT5";
+  return level == Level::kInt3 ? "INT3" : detail::codec_name(level);
 }
 
 /// With scales.
@@ -58,7 +106,7 @@ inline Level parse_level(std::string_view text) {
   for (char& letter : name) letter = static_cast<char>(std::toupper(static_cast<unsigned char>(letter)));
   std::string allowed;
   for (const Level level : kLevels) {
-    if (name == to_string(level) && extra.empty()) return level;
+    if ((name == to_string(level) || name == detail::codec_name(level)) && extra.empty()) return level;
     allowed += detail::concat(allowed.empty() ? "" : ", ", to_string(level));
   }
   throw Error(ErrorCode::kInvalidArgument,

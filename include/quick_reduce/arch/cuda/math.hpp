@@ -33,7 +33,24 @@ QR_HOST_DEVICE u32 narrow_bf16(Float2 v) {
 QR_HOST_DEVICE u32 max_i16x2(u32 a, u32 b, u32 c) { return __vimax3_s16x2(a, b, c); }
 QR_HOST_DEVICE u32 max_u16x2(u32 a, u32 b, u32 c) { return __vimax3_u16x2(a, b, c); }
 QR_HOST_DEVICE u32 clamp_i16x2(u32 pair, u32 top) { return __vimin_s16x2_relu(pair, top); }
-QR_HOST_DEVICE u32 add_i16x2(u32 a, u32 b) { return __vadd2(a, b); }
+QR_HOST_DEVICE u32 add_clamp_i16x2(u32 a, u32 b, u32 top) { return __viaddmin_s16x2_relu(a, b, top); }
+
+QR_HOST_DEVICE u32 add_fp16x2(u32 a, u32 b) {
+  using detail::bit_cast;
+  return bit_cast<u32>(__hadd2(bit_cast<__half2>(a), bit_cast<__half2>(b)));
+}
+
+QR_HOST_DEVICE u32 subtract_fp16x2(u32 a, u32 b) {
+  using detail::bit_cast;
+  return bit_cast<u32>(__hsub2(bit_cast<__half2>(a), bit_cast<__half2>(b)));
+}
+
+QR_HOST_DEVICE u32 sum_and_difference_fp16x2(u32 pair) {
+  using detail::bit_cast;
+  const auto two = bit_cast<__half2>(pair);
+  return bit_cast<u32>(
+      __hfma2(__high2half2(two), bit_cast<__half2>(0xbc003c00U), __low2half2(two)));  // 1, -1
+}
 
 QR_HOST_DEVICE u32 fma_fp16x2(u32 a, u32 b, u32 c) {
   using detail::bit_cast;

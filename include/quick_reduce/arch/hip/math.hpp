@@ -64,7 +64,25 @@ QR_HOST_DEVICE u32 clamp_i16x2(u32 pair, u32 top) {
   return max_lanes<short>(pair_of(__builtin_elementwise_min(lanes<short>(pair), lanes<short>(top))), 0, 0);
 }
 
-QR_HOST_DEVICE u32 add_i16x2(u32 a, u32 b) { return pair_of(lanes<u16>(a) + lanes<u16>(b)); }
+QR_HOST_DEVICE u32 add_clamp_i16x2(u32 a, u32 b, u32 top) {
+  return clamp_i16x2(pair_of(lanes<u16>(a) + lanes<u16>(b)), top);
+}
+
+// Codes are rounded by adding a large number and taking it away again, which fast math would cancel.
+QR_HOST_DEVICE u32 add_fp16x2(u32 a, u32 b) {
+#pragma clang fp reassociate(off)
+  return pair_of(lanes<_Float16>(a) + lanes<_Float16>(b));
+}
+
+QR_HOST_DEVICE u32 subtract_fp16x2(u32 a, u32 b) {
+#pragma clang fp reassociate(off)
+  return pair_of(lanes<_Float16>(a) - lanes<_Float16>(b));
+}
+
+QR_HOST_DEVICE u32 sum_and_difference_fp16x2(u32 pair) {
+  const auto two = lanes<_Float16>(pair);
+  return pair_of(__builtin_elementwise_fma(two.yy, Lanes<_Float16>{1, -1}, two.xx));
+}
 
 QR_HOST_DEVICE u32 fma_fp16x2(u32 a, u32 b, u32 c) {
   return pair_of(__builtin_elementwise_fma(lanes<_Float16>(a), lanes<_Float16>(b), lanes<_Float16>(c)));

@@ -3,6 +3,10 @@
 
 #include <quick_reduce/core/software_float.hpp>
 
+#if defined(QR_BACKEND_HOST) && defined(__F16C__)
+#include <immintrin.h>
+#endif
+
 QR_BEGIN_NAMESPACE
 namespace arch {
 
@@ -11,6 +15,16 @@ QR_HOST_DEVICE u32 low_lanes(u32 a, u32 b) { return (a & 0xffffU) | b << 16U; }
 
 QR_HOST_DEVICE u32 and_or(u32 word, u32 mask, u32 bits) { return (word & mask) | bits; }
 
+#if defined(QR_BACKEND_HOST) && defined(__F16C__)
+inline Float2 widen_fp16(u32 pair) {
+  const __m128 wide = _mm_cvtph_ps(_mm_cvtsi32_si128(static_cast<int>(pair)));
+  return {wide[0], wide[1]};
+}
+
+inline u32 narrow_fp16(Float2 v) {
+  return _mm_cvtsi128_si32(_mm_cvtps_ph(_mm_setr_ps(v.x, v.y, 0, 0), _MM_FROUND_TO_NEAREST_INT));
+}
+#else
 QR_HOST_DEVICE Float2 widen_fp16(u32 pair) {
   return {detail::fp16_to_float(pair), detail::fp16_to_float(pair >> 16U)};
 }
@@ -18,6 +32,7 @@ QR_HOST_DEVICE Float2 widen_fp16(u32 pair) {
 QR_HOST_DEVICE u32 narrow_fp16(Float2 v) {
   return low_lanes(detail::float_to_fp16(v.x), detail::float_to_fp16(v.y));
 }
+#endif
 
 /// `AnyNan` may be false for what was computed from bf16 values, whose NaNs have no payload in their low
 /// half.
@@ -46,7 +61,25 @@ QR_HOST_DEVICE u32 clamp_i16x2(u32 pair, u32 top) {
   return pick_lanes<std::int16_t, true>(pick_lanes<std::int16_t, false>(pair, top), 0);
 }
 
-QR_HOST_DEVICE u32 add_i16x2(u32 a, u32 b) { return low_lanes(a + b, (a >> 16U) + (b >> 16U)); }
+/// clamp_i16x2() of the lanes' sums, which wrap.
+QR_HOST_DEVICE u32 add_clamp_i16x2(u32 a, u32 b, u32 top) {
+  return clamp_i16x2(low_lanes(a + b, (a >> 16U) + (b >> 16U)), top);
+}
+
+// fp32 is wide enough that a sum of fp16 values comes to no harm from being rounded twice.
+QR_HOST_DEVICE u32 add_fp16x2(u32 a, u32 b) {
+  const Float2 x = widen_fp16(a);
+  const Float2 y = widen_fp16(b);
+  return narrow_fp16({x.x + y.x, x.y + y.y});
+}
+
+QR_HOST_DEVICE u32 subtract_fp16x2(u32 a, u32 b) { return add_fp16x2(a, b ^ detail::twice(0x8000)); }
+
+/// The low lane plus the high one, and the low lane minus the high one.
+QR_HOST_DEVICE u32 sum_and_difference_fp16x2(u32 pair) {
+  const Float2 two = widen_fp16(pair);
+  return narrow_fp16({two.x + two.y, two.x - two.y});
+}
 
 /// a * b + c of fp16 values, rounded to odd so that rounding again to fp16 does not round twice.
 QR_HOST_DEVICE float fma_to_odd(float a, float b, float c) {
