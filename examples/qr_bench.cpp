@@ -17,6 +17,7 @@ struct Arguments {
   std::vector<int> worlds;
   std::vector<std::string> dtypes{"fp16", "bf16"};
   std::vector<std::string> levels{"FP", "INT8", "INT6", "INT4"};
+  bool accurate = false;
   std::vector<std::size_t> sizes;
   qr::Operation operation = qr::Operation::kAllReduce;
   qr::Options options;
@@ -92,7 +93,8 @@ class Sweep {
 
   void run() {
     for (const std::string& name : arguments_.levels) {
-      for (const std::size_t bytes : arguments_.sizes) time_level(qr::parse_level(name), bytes);
+      const qr::Level level = common::level_of(name, arguments_.accurate);
+      for (const std::size_t bytes : arguments_.sizes) time_level(level, bytes);
     }
     for (const std::size_t bytes : arguments_.sizes) time_copy(bytes);
 #if defined(QR_VENDOR_LIBRARY)
@@ -205,6 +207,7 @@ void declare(CLI::App& app, Arguments& arguments) {
   list("--ranks", arguments.worlds, "Group sizes")->check(CLI::Range(1, qr::kMaxRanks));
   list("--dtype", arguments.dtypes, "Tensor types")->transform(common::dtype_names());
   list("--level", arguments.levels, "Levels")->transform(common::level_names());
+  app.add_flag("--accurate", arguments.accurate, common::kAccurateHelp);
   list("--bytes", arguments.sizes, "Sizes of a rank's larger tensor, such as 64KiB")
       ->transform(common::byte_size());
   app.add_option_function<std::string>(
@@ -212,7 +215,7 @@ void declare(CLI::App& app, Arguments& arguments) {
          [&, operations](const std::string& name) { arguments.operation = operations.at(name); },
          "Default: all-reduce")
       ->transform(CLI::IsMember(operations, CLI::ignore_case));
-  app.add_flag("--pin-codec", arguments.options.pin_codec, "Quantize even where sending exactly is as fast");
+  app.add_flag("--pin-codec", arguments.options.pin_codec, "Use each level's own codec at every size");
   app.add_flag("--cast", arguments.options.cast, "Quantize bf16 in packed fp16 arithmetic");
   app.add_option("--max-blocks", arguments.options.max_blocks, "Cap on a call's blocks");
   app.add_option("--row-length", arguments.options.row_length,

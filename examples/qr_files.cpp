@@ -14,6 +14,7 @@ namespace fs = std::filesystem;
 struct Arguments {
   std::string dtype;
   std::string level;
+  bool accurate = false;
   bool cast = false;
   std::string prefix;
   std::vector<std::string> files;
@@ -100,6 +101,7 @@ void reduce_files(const Arguments& arguments) {
   const auto outputs = output_files(arguments);
   const auto world = static_cast<int>(tensors.size());
   const std::size_t count = tensors[0].size();
+  const qr::Level level = common::level_of(arguments.level, arguments.accurate);
   qr::Options options;
   options.pin_codec = true;
   options.cast = arguments.cast;
@@ -108,14 +110,14 @@ void reduce_files(const Arguments& arguments) {
   const auto buffers = ranks.upload(tensors);
   for (int rank = 0; rank < world; ++rank) {
     T* data = buffers[rank].data();
-    ranks[rank].all_reduce(data, data, count, qr::parse_level(arguments.level), ranks.stream(rank), options);
+    ranks[rank].all_reduce(data, data, count, level, ranks.stream(rank), options);
   }
   ranks.finish();
   const auto results = ranks.download(buffers);
 
   write_tensors(outputs, results);
   std::printf("%s: %d ranks of %zu %s values at %s\n", common::describe_device().c_str(), world, count,
-              arguments.dtype.c_str(), arguments.level.c_str());
+              arguments.dtype.c_str(), qr::to_string(level));
   report(results[0], common::exact_sum(tensors));
 }
 
@@ -130,6 +132,7 @@ int main(int argc, char** argv) {
     app.add_option("--level", arguments.level, "Codec, whatever the size")
         ->required()
         ->transform(common::level_names());
+    app.add_flag("--accurate", arguments.accurate, common::kAccurateHelp);
     app.add_flag("--cast", arguments.cast, "Quantize bf16 in packed fp16 arithmetic");
     app.add_option("--out", arguments.prefix, "Rank r's result goes to PREFIX.r")
         ->required()

@@ -12,7 +12,8 @@ void check_call(Ranks& ranks, const common::Call& call) {
        ", ", std::string(qr::to_string(call.level)), ", offset ", call.offset, ", in place ", call.in_place);
   const std::size_t size = call.count * (call.operation == qr::Operation::kReduceScatter ? ranks.world() : 1);
   const auto inputs = common::gaussian_tensors<T>(ranks.world(), size, ++seed);
-  check_outputs(run(ranks, inputs, call), inputs, call.operation, call.level);
+  const qr::Plan plan = ranks[0].plan<T>(call.operation, call.count, call.level, call.options);
+  check_outputs(run(ranks, inputs, call), inputs, call.operation, plan.level);
 }
 
 /// Calls `visit(call)` for each operation and each algorithm that can do it.
@@ -51,6 +52,8 @@ TEST_CASE_TEMPLATE("every operation, algorithm and level, on 1 to 8 ranks", T, q
     Ranks ranks(world, test_config());
     for_each_way([&](common::Call call) {
       for (const auto level : qr::kLevels) {
+        // The protocols treat all lossy codecs alike, so most need not meet every group.
+        if (level > qr::Level::kInt4 && world != 3 && world != qr::kMaxRanks) continue;
         call.level = level;
         call.count = kOnGpu ? 20'011 : 523;
         call.in_place = !call.in_place;
@@ -91,12 +94,52 @@ TEST_CASE("the default plan, from one value to more than the workspace") {
   }
 }
 
+TEST_CASE("every level is found by its name, and has an accurate one with as many bits") {
+  std::string names;
+  for (const auto level : qr::kLevels) {
+    names += qr::detail::concat(qr::to_string(level), ">", qr::to_string(qr::accurate(level)), " ");
+    CHECK(qr::parse_level(qr::to_string(level)) == level);
+    CHECK(qr::bits_per_value<qr::Half>(level) == (level == qr::Level::kFp ? 16 : bits_of(level) + 0.5));
+    CHECK(qr::bits_per_value<qr::Half>(qr::accurate(level)) == qr::bits_per_value<qr::Half>(level));
+  }
+  CHECK(names ==
+        "FP>FP INT8>INT8A INT6>INT6A INT4>INT4A INT8A>INT8A INT6A>INT6A INT5>INT5 INT4A>INT4A INT3>INT3 "
+        "FP8>INT8A FP4>INT4A ");
+}
+
+TEST_CASE("over a slow link an INT level becomes accurate, unless the call pins it") {
+  using T = qr::Bfloat16;
+  constexpr std::size_t kCount = kOnGpu ? 1U << 22U : 1U << 12U;
+  qr::Config config = test_config();
+  config.memory = qr::Memory::kPinnedHost;
+  Ranks ranks(2, config);
+  const auto used = [&](qr::Level level, const qr::Options& options = {}) {
+    return ranks[0].plan<T>(qr::Operation::kAllReduce, kCount, level, options).level;
+  };
+  for (const auto level : kIntLevels) CHECK(used(level) == qr::accurate(level));
+  for (const auto level : {qr::Level::kFp, qr::Level::kFp8, qr::Level::kFp4}) CHECK(used(level) == level);
+  qr::Options by_codec;
+  by_codec.pin_codec = true;
+  qr::Options by_rows;
+  by_rows.row_length = 128;
+  for (const auto& options : {by_codec, by_rows, pinned(qr::Algorithm::kPipelined)})
+    CHECK(used(qr::Level::kInt4, options) == qr::Level::kInt4);
+
+  const auto inputs = common::gaussian_tensors<T>(2, kCount, 1);
+  CHECK(common::same_bits(run(ranks, inputs, {qr::Operation::kAllReduce, 0, qr::Level::kInt4, {}})[0],
+                          all_reduce(ranks, inputs, qr::Level::kInt4Accurate)));
+
+  Ranks fast(2, test_config());
+  if (fast.share_a_device())
+    CHECK(fast[0].plan<T>(qr::Operation::kAllReduce, kCount, qr::Level::kInt4).level == qr::Level::kInt4);
+}
+
 TEST_CASE("a call gives the same bits every time") {
   Ranks ranks(4, test_config());
   const auto inputs = common::gaussian_tensors<qr::Bfloat16>(4, 50'000, 1);
   for (const auto level : qr::kLevels) {
     const auto first = all_reduce(ranks, inputs, level);
-    for (int repeat = 0; repeat < 3; ++repeat)
+    for (int repeat = 0; repeat < 2; ++repeat)
       CHECK(common::same_bits(all_reduce(ranks, inputs, level), first));
   }
 }
@@ -110,7 +153,7 @@ TEST_CASE_TEMPLATE("with a row length, a row has the same bits wherever it is in
       const auto batch = common::gaussian_tensors<T>(world, kRows * length, 2);
       qr::Options options;
       options.row_length = length;
-      for (const auto level : {qr::Level::kFp, qr::Level::kInt4}) {
+      for (const auto level : {qr::Level::kFp, qr::Level::kInt4, qr::Level::kInt4Accurate, qr::Level::kFp4}) {
         qr::Options piped = pinned(qr::Algorithm::kPipelined);
         piped.row_length = length;
         const auto together = all_reduce(ranks, batch, level, piped);

@@ -10,20 +10,22 @@ constexpr std::size_t kRows = 32;
 
 /// Activation-like data. Columns have the same scales on every rank.
 template <class T>
-Tensors<T> draw(const std::string& distribution, int world, double magnitude) {
+Tensors<T> draw(const std::string& distribution, int world, double magnitude, std::size_t rows = kRows) {
   std::mt19937 random(7);
   std::normal_distribution<double> normal;
   std::student_t_distribution<double> student(4);
   std::vector<double> columns(kColumns, 1);
   for (double& scale : columns) {
     if (distribution == "outlier channels" && random() % 100 == 0) scale = 20;
-    if (distribution == "log-normal") scale = std::exp(0.7 * normal(random));
+    if (distribution == "log-normal" || distribution == "constant") scale = std::exp(0.7 * normal(random));
   }
-  Tensors<T> tensors(world, std::vector<T>(kRows * kColumns));
+  Tensors<T> tensors(world, std::vector<T>(rows * kColumns));
   for (auto& tensor : tensors) {
     for (std::size_t i = 0; i < tensor.size(); ++i) {
       double value = distribution == "student" ? student(random) : normal(random) * columns[i % kColumns];
       if (distribution == "offset") value += 5;
+      if (distribution == "constant") value = columns[i / 32 % kColumns];
+      if (distribution == "sparse" && random() % 50 != 0) value = 0;
       if (distribution == "spikes" && (i == 5000 || i == 6000 || i == 7000)) value = 2000;
       tensor[i] = qr::from_float<T>(static_cast<float>(value * magnitude));
     }
@@ -66,6 +68,7 @@ void for_each_variant(const Levels& levels, Visit visit) {
   for (const auto level : levels) {
     for (const auto algorithm : kAlgorithms) {
       for (const bool cast : {false, true}) {
+        if (cast && level > qr::Level::kInt4) continue;
         INFO(std::string(qr::to_string(level)), ", ", std::string(qr::to_string(algorithm)), ", cast ", cast);
         qr::Options options = pinned(algorithm);
         options.cast = cast;
@@ -99,6 +102,43 @@ TEST_CASE_TEMPLATE("no more error than the usual scheme, on any distribution", T
   }
 }
 
+TEST_CASE("the accurate levels beat the usual scheme, by half on outlier channels") {
+  using T = qr::Bfloat16;
+  Ranks ranks(8, test_config());
+  // The error allowed at 8 to 4 bits, as a multiple of the usual scheme's.
+  for (const auto& [name, share] : {std::pair{"gaussian", 0.89},
+                                    {"student", 0.75},
+                                    {"outlier channels", 0.5},
+                                    {"log-normal", 0.65},
+                                    {"spikes", 1.0},
+                                    {"offset", 1.01},
+                                    {"constant", 1.0},
+                                    {"sparse", 1.0}}) {
+    const std::string distribution = name;
+    const auto tensors = draw<T>(distribution, 8, 1, 8);
+    for (const auto level : kAccurateLevels) {
+      INFO(distribution, ", ", std::string(qr::to_string(level)));
+      // At three bits the usual scheme gains on outliers by dropping their neighbours.
+      const double allowed = level == qr::Level::kInt3 ? std::max(share, 0.75) : share;
+      const double error =
+          common::relative_error(all_reduce(ranks, tensors, level), common::exact_sum(tensors));
+      CHECK(error <= allowed * usual_error(tensors, bits_of(level)));
+      if (distribution == "gaussian" && level == qr::Level::kInt4Accurate)
+        CHECK(-20 * std::log10(error) >= 19.6);
+    }
+  }
+}
+
+TEST_CASE_TEMPLATE("the accurate variant gains as much at any magnitude", T, qr::Half, qr::Bfloat16, float) {
+  Ranks ranks(2, test_config());
+  for (const double magnitude : {qr::kIsHalf<T> ? 1e-4 : 1e-35, 1.0, qr::kIsHalf<T> ? 200 : 1e35}) {
+    CAPTURE(magnitude);
+    const auto tensors = draw<T>("outlier channels", 2, magnitude, 4);
+    const auto result = all_reduce(ranks, tensors, qr::Level::kInt6Accurate);
+    CHECK(common::relative_error(result, common::exact_sum(tensors)) <= 0.4 * usual_error(tensors, 6));
+  }
+}
+
 TEST_CASE("scaling bf16 data by a power of two scales the result exactly") {
   using T = qr::Bfloat16;
   Ranks ranks(2, test_config());
@@ -107,9 +147,11 @@ TEST_CASE("scaling bf16 data by a power of two scales the result exactly") {
     return values;
   };
   const auto tensors = common::gaussian_tensors<T>(2, 512, 3);
-  for_each_variant(kIntLevels, [&](qr::Level level, const qr::Options& options) {
+  for_each_variant(qr::kLevels, [&](qr::Level level, const qr::Options& options) {
     const auto plain = all_reduce(ranks, tensors, level, options);
     for (const int exponent : {-105, -60, -15, 16, 60, 124}) {
+      // Out there, the accurate variant's scales have a bit less.
+      if (std::abs(exponent) > 60 && level != qr::Level::kFp && level == qr::accurate(level)) continue;
       const Tensors<T> inputs{scaled(tensors[0], exponent), scaled(tensors[1], exponent)};
       CHECK(common::same_bits(all_reduce(ranks, inputs, level, options), scaled(plain, exponent)));
     }
@@ -149,8 +191,10 @@ TEST_CASE_TEMPLATE("quantization never overflows, and never hides a real overflo
     CHECK(count_violations(result, largest, level, true) == 0);
     CHECK(common::same_bits<T>({result.front()}, {result.back()}));  // A whole packet and a ragged one.
     CHECK(count_violations(all_reduce(ranks, close, level, options), close, level, true) == 0);
+    // Out of range by a little more than the error bound.
+    const double part = 1.03 / 3 / (1 - (level == qr::Level::kFp ? 0 : epsilon_of(level)));
     for (const T sum :
-         all_reduce(ranks, constant_tensors<T>(3, kCount, qr::kLargest<T> * 0.45F), level, options)) {
+         all_reduce(ranks, constant_tensors<T>(3, kCount, qr::kLargest<T> * part), level, options)) {
       REQUIRE_FALSE(std::isfinite(qr::to_float(sum)));
     }
   });

@@ -127,13 +127,15 @@ class Workload {
   std::vector<common::Buffer<Finding>> findings_;
 };
 
-/// For two quantizations of Gaussian data. A step is about 2.4 standard deviations over 2^(bits-1), and
-/// rounding errs by a step over sqrt(12).
+/// For two quantizations of Gaussian data. An integer step is about 2.4 standard deviations over 2^(bits-1),
+/// and rounding errs by a step over sqrt(12). FP8 and FP4 measure 0.023 and 0.101 for one.
 template <class T>
 double tolerance(qr::Level level) {
   if (level == qr::Level::kFp) return 0;
-  return std::hypot(std::sqrt(2.0) * 1.4 / std::exp2(qr::bits_per_value<T>(level) - 0.5),
-                    common::kRounding<T> / 2);
+  double once = 1.4 / std::exp2(qr::bits_per_value<T>(level) - 0.5);
+  if (level == qr::Level::kFp8) once = 0.024;
+  if (level == qr::Level::kFp4) once = 0.104;
+  return std::hypot(std::sqrt(2.0) * once, common::kRounding<T> / 2);
 }
 
 }  // namespace bench

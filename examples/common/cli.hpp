@@ -21,6 +21,12 @@ inline CLI::Validator level_names() {
   return CLI::IsMember(names, CLI::ignore_case);
 }
 
+inline constexpr const char* kAccurateHelp = "Take the most accurate level with as many bits";
+
+inline qr::Level level_of(const std::string& name, bool accurate) {
+  return accurate ? qr::accurate(qr::parse_level(name)) : qr::parse_level(name);
+}
+
 /// Takes 65536, 64K, 64KB or 64KiB, which all mean the same.
 inline CLI::Validator byte_size() { return CLI::AsSizeValue(false).description("SIZE"); }
 

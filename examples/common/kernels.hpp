@@ -1,5 +1,5 @@
 // The library's ready kernels take most of a build's time. The examples and tests therefore compile them
-// once, in kernels_*.cpp, and only declare them elsewhere.
+// once, in units that CMakeLists.txt writes, and only declare them elsewhere.
 #pragma once
 
 #include <quick_reduce/quick_reduce.hpp>
@@ -14,9 +14,22 @@ namespace qr = quick_reduce;
   QR_KERNELS_OF(prefix, qr::Int<6>, T, Cast) \
   QR_KERNELS_OF(prefix, qr::Int<4>, T, Cast)
 
-#define QR_ALL_KERNELS_OF(prefix, T)           \
-  QR_KERNELS_OF(prefix, qr::Fp, T, qr::NoCast) \
-  QR_INT_KERNELS_OF(prefix, T, qr::NoCast)
+#define QR_ACCURATE_KERNELS_OF(prefix, T)                  \
+  QR_KERNELS_OF(prefix, qr::AccurateInt<8>, T, qr::NoCast) \
+  QR_KERNELS_OF(prefix, qr::AccurateInt<6>, T, qr::NoCast) \
+  QR_KERNELS_OF(prefix, qr::AccurateInt<5>, T, qr::NoCast) \
+  QR_KERNELS_OF(prefix, qr::AccurateInt<4>, T, qr::NoCast) \
+  QR_KERNELS_OF(prefix, qr::AccurateInt<3>, T, qr::NoCast)
+
+#define QR_FLOAT_KERNELS_OF(prefix, T)          \
+  QR_KERNELS_OF(prefix, qr::Fp, T, qr::NoCast)  \
+  QR_KERNELS_OF(prefix, qr::Fp8, T, qr::NoCast) \
+  QR_KERNELS_OF(prefix, qr::Fp4, T, qr::NoCast)
+
+#define QR_ALL_KERNELS_OF(prefix, T)       \
+  QR_FLOAT_KERNELS_OF(prefix, T)           \
+  QR_INT_KERNELS_OF(prefix, T, qr::NoCast) \
+  QR_ACCURATE_KERNELS_OF(prefix, T)
 
 QR_ALL_KERNELS_OF(extern template, qr::Half)
 QR_ALL_KERNELS_OF(extern template, qr::Bfloat16)

@@ -59,7 +59,7 @@ def ordering_faults(kernel: Kernel) -> Iterator[str]:
         tensor = re.match(r"global_((load|store)_(dwordx4|u?short)|load_dwordx2)", event)
         if re.match(r"(global|buffer)_(load|store)", event) and not tensor and "sc0 sc1" not in event:
             yield f"no system scope: {event}"
-    if re.search(r"pipelined_kernel<Int", kernel.name) and not kernel.count(r"global_store_short .* sc0 sc1"):
+    if re.search(r"pipelined_kernel<(?!FpCodec)", kernel.name) and not kernel.count(r"global_store_short .* sc0 sc1"):
         yield "no system scope on the scales"
     if not kernel.count(r"global_load_dwordx2 .* sc0 sc1"):
         yield "no system scope on the polls"
@@ -110,7 +110,7 @@ def main(compiler: str) -> int:
             )
             if kernel.count("buffer_store_dwordx4") < 2 * 7:
                 faults.append(f"{target} {kernel.name}: not unrolled, so the count means nothing")
-            if bool(kernel.count(r"v_pk_fma_f16")) != ("CastBf16ToFp16" in kernel.name):
+            if bool(kernel.count(r"v_pk_fma_f16")) != bool(re.search("CastBf16ToFp16|Accurate", kernel.name)):
                 faults.append(
                     f"{target} {kernel.name}: packed fp16 arithmetic does not follow the cast policy"
                 )

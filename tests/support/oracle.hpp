@@ -5,7 +5,18 @@
 
 namespace testing {
 
-inline int bits_of(qr::Level level) { return std::array{0, 8, 6, 4}.at(static_cast<std::size_t>(level)); }
+/// Of a lossy level's codes.
+inline int bits_of(qr::Level level) {
+  return std::array{0, 8, 6, 4, 8, 6, 5, 4, 3, 8, 4}.at(static_cast<std::size_t>(level));
+}
+
+/// The e of the error bound in docs/codecs.md.
+inline double epsilon_of(qr::Level level) {
+  if (level == qr::Level::kFp8) return 0x1p-5 + 0x1p-8;
+  if (level == qr::Level::kFp4) return 1.0 / 6 + 0x1p-8;
+  const double step = std::exp2(1 - bits_of(level));
+  return level == qr::accurate(level) ? 2 * step + 0x3p-8 : step + 0x1p-8;
+}
 
 /// The largest magnitude in each element's block of 32.
 inline std::vector<double> block_magnitudes(const std::vector<double>& values) {
@@ -33,7 +44,7 @@ std::size_t count_violations(const std::vector<T>& result, const Tensors<T>& par
     return violations;
   }
 
-  const double epsilon = std::exp2(1 - bits_of(level)) + 0x1p-8;
+  const double epsilon = epsilon_of(level);
   const std::vector<double> exact = common::exact_sum(parts);
   const std::vector<double> of_sum = block_magnitudes(exact);
   std::vector<double> of_parts(exact.size());

@@ -20,6 +20,8 @@ inline constexpr std::array kOperations{qr::Operation::kAllReduce, qr::Operation
 inline constexpr std::array kAlgorithms{qr::Algorithm::kOneShot, qr::Algorithm::kTwoShot,
                                         qr::Algorithm::kPipelined};
 inline constexpr std::array kIntLevels{qr::Level::kInt8, qr::Level::kInt6, qr::Level::kInt4};
+inline constexpr std::array kAccurateLevels{qr::Level::kInt8Accurate, qr::Level::kInt6Accurate,
+                                            qr::Level::kInt5, qr::Level::kInt4Accurate, qr::Level::kInt3};
 
 /// A protocol fault then fails a test in a minute instead of ten. On the CPU a small workspace also starts
 /// sooner.

@@ -76,16 +76,13 @@ constexpr decltype(auto) with_codec(Level level, Visit visit) {
 template <class Codec, class T, class Cast>
 using CastIn = std::conditional_t<std::is_same_v<CodecFor<Codec, T, Cast>, CodecFor<Codec, T>>, NoCast, Cast>;
 
-inline const char* codec_name(Level level) {
-  return with_codec(level, [](auto codec) -> const char* { return decltype(codec)::kName; });
-}
-
 }  // namespace detail
 
 /// FP, INT8, INT8A and so on. The A marks the accurate variant where a width has two.
 inline const char* to_string(Level level) {
   if (level == Level::kInt5) return "INT5";
-  return level == Level::kInt3 ? "INT3" : detail::codec_name(level);
+  if (level == Level::kInt3) return "INT3";
+  return detail::with_codec(level, [](auto codec) -> const char* { return decltype(codec)::kName; });
 }
 
 /// With scales.
@@ -106,7 +103,7 @@ inline Level parse_level(std::string_view text) {
   for (char& letter : name) letter = static_cast<char>(std::toupper(static_cast<unsigned char>(letter)));
   std::string allowed;
   for (const Level level : kLevels) {
-    if ((name == to_string(level) || name == detail::codec_name(level)) && extra.empty()) return level;
+    if (name == to_string(level) && extra.empty()) return level;
     allowed += detail::concat(allowed.empty() ? "" : ", ", to_string(level));
   }
   throw Error(ErrorCode::kInvalidArgument,

@@ -1,3 +1,0 @@
-#include "kernels.hpp"
-
-QR_ALL_KERNELS_OF(template, qr::Bfloat16)
