@@ -99,7 +99,7 @@ def capture(args: argparse.Namespace) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("--model", default="Qwen/Qwen2.5-0.5B-Instruct", help="hub name or folder (default: %(default)s)")
+    add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="hub name or folder (%(default)s)")
     add("--ranks", type=int, default=8, help="tensor-parallel size (default: %(default)s)")
     add("--layer", type=int, help="layer index, from 0 (default: the middle one)")
     add("--projection", choices=PROJECTIONS, default="mlp", help="o_proj or down_proj (default: %(default)s)")
