@@ -1,4 +1,6 @@
 // The codecs as pure functions: seeded properties on the host, and the same bits on the device.
+#include <quick_reduce/codec/conformance.hpp>
+
 #include "support/testing.hpp"
 
 namespace {
@@ -68,6 +70,20 @@ using qr::Int;
 #define FLOAT_CASES \
   Case<qr::Fp8, Bfloat16>, Case<qr::Fp8, Half>, Case<qr::Fp4, Bfloat16>, Case<qr::Fp4, float>
 #define ALL_CASES INT_CASES, ACCURATE_CASES, FLOAT_CASES
+
+TEST_CASE_TEMPLATE("every level's codec conforms", T, Half, Bfloat16, float) {
+  for (const qr::Level level : qr::kLevels) {
+    qr::detail::with_codec(level, [](auto codec) {
+      using Codec = decltype(codec);
+      std::string report;
+      for (const std::string& violation : qr::check_codec<Codec, T>()) report += violation + '\n';
+      if constexpr (std::is_same_v<qr::detail::CastIn<Codec, T, Cast>, Cast>) {
+        for (const std::string& violation : qr::check_codec<Codec, T, Cast>()) report += violation + '\n';
+      }
+      CHECK(report == std::string());
+    });
+  }
+}
 
 TEST_CASE_TEMPLATE("a codec keeps its error bound and stays in range, at any magnitude", C, ALL_CASES) {
   double worst = 0;

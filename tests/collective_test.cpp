@@ -154,6 +154,7 @@ TEST_CASE_TEMPLATE("with a row length, a row has the same bits wherever it is in
       qr::Options options;
       options.row_length = length;
       for (const auto level : {qr::Level::kFp, qr::Level::kInt4, qr::Level::kInt4Accurate, qr::Level::kFp4}) {
+        INFO("world ", world, ", length ", length, ", ", std::string(qr::to_string(level)));
         qr::Options piped = pinned(qr::Algorithm::kPipelined);
         piped.row_length = length;
         const auto together = all_reduce(ranks, batch, level, piped);
@@ -168,6 +169,24 @@ TEST_CASE_TEMPLATE("with a row length, a row has the same bits wherever it is in
           CHECK(common::same_bits(result, piece(together, row, length)));
         }
       }
+    }
+  }
+}
+
+TEST_CASE("with a row length, the protocols agree on the sign of a zero") {
+  using T = qr::Bfloat16;
+  Ranks ranks(2, test_config());
+  auto inputs = constant_tensors<T>(2, 256, -0.0F);
+  for (auto& tensor : inputs) tensor[0] = tensor[128] = qr::from_float<T>(1);
+  for (const auto operation : kOperations) {
+    for (const auto level : qr::kLevels) {
+      INFO("operation ", static_cast<int>(operation), ", ", std::string(qr::to_string(level)));
+      const auto by = [&](qr::Algorithm algorithm) {
+        qr::Options options = pinned(algorithm);
+        options.row_length = 128;
+        return run(ranks, inputs, {operation, 0, level, options})[0];
+      };
+      CHECK(common::same_bits(by(qr::Algorithm::kTwoShot), by(qr::Algorithm::kPipelined)));
     }
   }
 }

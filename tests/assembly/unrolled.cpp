@@ -6,15 +6,16 @@
 #define QR_NO_UNROLL QR_UNROLL
 
 #include <quick_reduce/block/pipelined.hpp>
-#include <quick_reduce/codec/int.hpp>
+#include <quick_reduce/codec/accurate_int.hpp>
+#include <quick_reduce/codec/scaled_float.hpp>
 
 namespace qr = quick_reduce;
 using T = qr::Bfloat16;
 
-template <int Bits, class Cast>
+template <class Named, class Cast>
 QR_KERNEL void QR_LAUNCH_BOUNDS(256, 2)
     step(const qr::View view, const T* input, T* output, qr::i64 count, qr::u32 tile) {
-  using Codec = qr::CodecFor<qr::Int<Bits>, T, Cast>;
+  using Codec = qr::CodecFor<Named, T, Cast>;
   constexpr int kLanes = 256;
   if (view.world() != 8 || view.rank != 3) return;
   qr::Channel channel(view, qr::block_shared<qr::ChannelStorage>(), qr::this_flat_place());
@@ -37,7 +38,10 @@ QR_KERNEL void QR_LAUNCH_BOUNDS(256, 2)
   stages.reduce({channel, lane}, packet);
 }
 
-template QR_KERNEL void step<8, qr::NoCast>(qr::View, const T*, T*, qr::i64, qr::u32);
-template QR_KERNEL void step<6, qr::NoCast>(qr::View, const T*, T*, qr::i64, qr::u32);
-template QR_KERNEL void step<4, qr::NoCast>(qr::View, const T*, T*, qr::i64, qr::u32);
-template QR_KERNEL void step<8, qr::CastBf16ToFp16>(qr::View, const T*, T*, qr::i64, qr::u32);
+template QR_KERNEL void step<qr::Int<8>, qr::NoCast>(qr::View, const T*, T*, qr::i64, qr::u32);
+template QR_KERNEL void step<qr::Int<6>, qr::NoCast>(qr::View, const T*, T*, qr::i64, qr::u32);
+template QR_KERNEL void step<qr::Int<4>, qr::NoCast>(qr::View, const T*, T*, qr::i64, qr::u32);
+template QR_KERNEL void step<qr::Int<8>, qr::CastBf16ToFp16>(qr::View, const T*, T*, qr::i64, qr::u32);
+template QR_KERNEL void step<qr::AccurateInt<4>, qr::NoCast>(qr::View, const T*, T*, qr::i64, qr::u32);
+template QR_KERNEL void step<qr::Fp8, qr::NoCast>(qr::View, const T*, T*, qr::i64, qr::u32);
+template QR_KERNEL void step<qr::Fp4, qr::NoCast>(qr::View, const T*, T*, qr::i64, qr::u32);

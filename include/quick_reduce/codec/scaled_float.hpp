@@ -64,8 +64,8 @@ struct ScaledFloat {
   static constexpr float kPeak = Bits == 4 ? 6 : (kFnuz ? 128 : 256);
 
   static QR_HOST_DEVICE u32 without_minus_zero(u32 codes) {
-    constexpr u32 kSizes = 0x7f7f7f7f;
-    return std::is_same_v<Format, E4m3> ? codes & (((codes & kSizes) + kSizes) | kSizes) : codes;
+    constexpr u32 kSizes = Bits == 8 ? 0x7f7f7f7f : 0x77777777;
+    return std::is_same_v<Format, E4m3Fnuz> ? codes : codes & (((codes & kSizes) + kSizes) | kSizes);
   }
 };
 

@@ -12,8 +12,9 @@ class Sum {
   static constexpr int kValues = Codec::kValues;
 
   QR_HOST_DEVICE Sum() {
+    // -0 is the identity. A lossy sum is never -0, so its bits do not depend on whether zeros are added.
     QR_UNROLL
-    for (int i = 0; i < kValues; ++i) sums_[i] = -0.0F;  // The identity: 0 + -0 would lose the sign.
+    for (int i = 0; i < kValues; ++i) sums_[i] = kIsLossless<Codec> ? -0.0F : 0.0F;
   }
 
   QR_HOST_DEVICE void add(const Packet<Codec::kBytes>& packet) {

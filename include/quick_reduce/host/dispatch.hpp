@@ -1,10 +1,9 @@
 // From a call to a kernel launch.
 #pragma once
 
-#include <quick_reduce/host/device_scope.hpp>
 #include <quick_reduce/host/kernel_choice.hpp>
 #include <quick_reduce/host/level.hpp>
-#include <quick_reduce/host/monitor.hpp>
+#include <quick_reduce/host/next_call.hpp>
 #include <quick_reduce/host/planner.hpp>
 
 QR_BEGIN_NAMESPACE
@@ -50,13 +49,7 @@ class Dispatch {
   static_assert(kIsTensorType<T>, "quick_reduce: tensors hold Half, Bfloat16 or float");
 
   Dispatch(const View& view, const Call& call, const T* input, T* output, Stream stream)
-      : view_(view),
-        scope_(checked_device(view)),
-        call_(call),
-        input_(input),
-        output_(output),
-        stream_(stream),
-        turn_(view.log->take_turn(stream)) {}
+      : view_(view), next_(view, stream), call_(call), input_(input), output_(output), stream_(stream) {}
 
   template <class Codec, class Cast>
   void with_codec() const {
@@ -67,7 +60,7 @@ class Dispatch {
 
   void with_level(Level level) {
     const Level used = level_used<T>(view_, call_, level);
-    if (used != level) turn_.tag = hash(turn_.tag, level);  // Ranks must agree on it at every size.
+    if (used != level) next_.insist_on(level);  // Ranks must agree on it at every size.
     detail::with_codec(used, [&](auto codec) {
       using Codec = decltype(codec);
       call_.options.cast ? enqueue<Codec, CastBf16ToFp16>() : enqueue<Codec, NoCast>();
@@ -75,28 +68,22 @@ class Dispatch {
   }
 
  private:
-  static int checked_device(const View& view) {
-    check(view);
-    return view.device;
-  }
-
   template <class Codec, class Cast>
   void enqueue() const {
     const Schedule schedule = Planner<Codec, T>(view_, call_).schedule();
-    check_tensors(view_, call_, input_, output_, sizeof(T), turn_.ticket != 0);
-    view_.log->enqueue(view_, turn_, schedule.blocks, stream_, [&](const View& view) {
+    check_tensors(view_, call_, input_, output_, sizeof(T), !next_.is_captured());
+    next_.enqueue(schedule.blocks, [&](const View& view) {
       launch_collective<Codec, T, CastIn<Codec, T, Cast>>(Launch<T>{
           view, call_.partition(view.world(), schedule.algorithm), schedule, input_, output_, stream_});
     });
   }
 
   const View& view_;
-  DeviceScope scope_;
+  NextCall next_;
   Call call_;
   const T* input_;
   T* output_;
   Stream stream_;
-  Turn turn_;
 };
 
 }  // namespace detail
