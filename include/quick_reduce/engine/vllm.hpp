@@ -52,6 +52,39 @@ inline Refusal refusal_of(const Settings& settings, const Group& group) {
   return settings.level ? Refusal::kNone : Refusal::kDisabled;
 }
 
+/// In bytes: from `min` to `max`, both included, in multiples of `multiple`.
+struct Sizes {
+  std::size_t min;
+  std::size_t max;
+  std::size_t multiple;
+};
+
+/// The sizes at which dense messages are taken, if any are. For a compiler that knows a size only as a
+/// symbol.
+inline std::optional<Sizes> sizes_taken(const Settings& settings, int world, Dtype dtype) {
+  if (!settings.level || dtype == Dtype::kOther) return std::nullopt;
+  if (settings.policy == Policy::kNative) return Sizes{settings.min_bytes.value_or(0), settings.max_bytes, 1};
+  if (!supports_world(world) || !supports_dtype(dtype)) return std::nullopt;
+  const std::optional<Regime> regime = regime_of(settings.level);
+  if (!regime) {
+    throw Error(ErrorCode::kInvalidArgument,
+                detail::concat("vLLM's policy has no thresholds for the level ", to_string(*settings.level)));
+  }
+  const std::size_t threshold =
+      min_sizes(settings.cast ? Dtype::kFp16 : dtype, world).at(static_cast<u8>(*regime));
+  return Sizes{settings.min_bytes.value_or(threshold), settings.max_bytes, 16};
+}
+
+inline Refusal refusal_of(const Settings& settings, int world, const Message& message) {
+  if (!settings.level) return Refusal::kDisabled;
+  if (const Refusal own = refusal_of(message); own != Refusal::kNone) return own;
+  const std::optional<Sizes> sizes = sizes_taken(settings, world, message.dtype);
+  if (!sizes) return supports_world(world) ? Refusal::kDtype : Refusal::kWorldSize;
+  if (message.bytes % sizes->multiple != 0) return Refusal::kOddSize;
+  if (message.bytes < sizes->min) return Refusal::kTooSmall;
+  return message.bytes > sizes->max ? Refusal::kTooLarge : Refusal::kNone;
+}
+
 /// Whether a message is taken, and the arguments for its all-reduce. A refused message has them too, since
 /// vLLM's own method reduces whatever it is given.
 struct Decision {
@@ -61,26 +94,6 @@ struct Decision {
 
   explicit operator bool() const { return refusal == Refusal::kNone; }
 };
-
-inline Refusal refusal_of(const Settings& settings, int world, const Message& message) {
-  if (!settings.level) return Refusal::kDisabled;
-  if (const Refusal own = refusal_of(message); own != Refusal::kNone) return own;
-  std::size_t threshold = 0;
-  if (settings.policy == Policy::kVllm) {
-    const std::optional<Regime> regime = regime_of(settings.level);
-    if (!regime) {
-      throw Error(
-          ErrorCode::kInvalidArgument,
-          detail::concat("vLLM's policy has no thresholds for the level ", to_string(*settings.level)));
-    }
-    if (!supports_world(world)) return Refusal::kWorldSize;
-    if (!supports_dtype(message.dtype)) return Refusal::kDtype;
-    if (message.bytes % 16 != 0) return Refusal::kOddSize;
-    threshold = min_sizes(settings.cast ? Dtype::kFp16 : message.dtype, world).at(static_cast<u8>(*regime));
-  }
-  if (message.bytes < settings.min_bytes.value_or(threshold)) return Refusal::kTooSmall;
-  return message.bytes > settings.max_bytes ? Refusal::kTooLarge : Refusal::kNone;
-}
 
 /// vLLM always uses the level's codec. The native policy lets the planner send exactly where that is as fast.
 inline Decision decide(const Settings& settings, int world, const Message& message) {

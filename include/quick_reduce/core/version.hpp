@@ -1,0 +1,10 @@
+// The release that these headers belong to.
+#pragma once
+
+#include <quick_reduce/arch/backend.hpp>
+
+QR_BEGIN_NAMESPACE
+
+inline constexpr const char* kLibraryVersion = "0.1.0";
+
+QR_END_NAMESPACE

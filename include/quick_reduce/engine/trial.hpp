@@ -1,0 +1,146 @@
+// Checks and times one way of making a call, on all ranks together.
+#pragma once
+
+#include <quick_reduce/engine/agreement.hpp>
+#include <quick_reduce/engine/trial_pattern.hpp>
+#include <quick_reduce/engine/tuned_plans.hpp>
+#include <quick_reduce/host/communicator.hpp>
+
+QR_BEGIN_NAMESPACE
+namespace detail {
+
+/// The collective that a shape names.
+struct RunShape {
+  template <class T>
+  void operator()(Communicator& communicator, const Shape& shape, const Choice& choice, const T* input,
+                  T* output, Stream stream) const {
+    if (shape.operation == Operation::kAllReduce)
+      return communicator.all_reduce(input, output, shape.count, choice.level, stream, choice.options);
+    if (shape.operation == Operation::kAllGather)
+      return communicator.all_gather(input, output, shape.count, choice.level, stream, choice.options);
+    communicator.reduce_scatter(input, output, shape.count, choice.level, stream, choice.options);
+  }
+};
+
+/// Allocating and freeing can wait for running kernels, so make and destroy it while no rank has one.
+template <class T, class Run = RunShape>
+class Trial {
+ public:
+  Trial(Communicator& communicator, const AllGather& all_gather, const Shape& shape, Stream stream,
+        Run run = {})
+      : communicator_(communicator), all_gather_(all_gather), shape_(shape), stream_(stream), run_(run) {
+    pattern_.operation = shape.operation;
+    pattern_.count = static_cast<i64>(shape.count);
+    pattern_.row_length =
+        static_cast<i64>(shape.options.row_length > 0 ? shape.options.row_length : shape.count);
+    pattern_.rank = communicator.rank();
+    pattern_.world = communicator.world();
+    pattern_.input = allocate<T>(pattern_.inputs(), Memory::kDevice);
+    pattern_.output = allocate<T>(pattern_.outputs(), Memory::kDevice);
+    pattern_.wrong = allocate<u32>(1, Memory::kPinnedHost);
+    arch::record_event(stream);  // The runtime may allocate for its first event.
+  }
+
+  /// The slowest rank's microseconds for a call, or nothing if any rank's output was wrong. All ranks get the
+  /// same, or all throw.
+  std::optional<double> operator()(const Choice& choice) {
+    Outcome mine{};
+    std::exception_ptr failure;
+    try {
+      mine = measure(choice);
+    } catch (const std::exception& error) {
+      const auto* own = dynamic_cast<const Error*>(&error);
+      mine.state = own != nullptr && own->code() == ErrorCode::kAborted ? kAborted : kFailed;
+      failure = std::current_exception();
+      communicator_.abort();  // Its peers may be waiting for a call that it never made.
+    }
+    Outcome all{};
+    for (const Outcome& other : gather(all_gather_, pattern_.world, mine))
+      all = {max(all.microseconds, other.microseconds), max(all.state, other.state)};
+    if (all.state >= kAborted) {
+      on_all_ranks(all_gather_, pattern_.world, [&] {
+        arch::synchronize(stream_);  // Before the tensors go.
+        if (mine.state == all.state) std::rethrow_exception(failure);
+      });
+    }
+    if (all.state == kWrong) return std::nullopt;
+    calls_ = static_cast<int>(std::clamp(kBatchMicroseconds / max(all.microseconds, 1.0), 1.0, kMostCalls));
+    return all.microseconds;
+  }
+
+ private:
+  static constexpr int kBatches = 3;
+  static constexpr double kBatchMicroseconds = 400;
+  static constexpr double kMostCalls = 32;
+  /// Ample for the host to enqueue a call.
+  static constexpr u64 kLaunchMicroseconds = 20;
+
+  /// The group's is the highest, so that the cause of a failure is reported and not the aborts that follow.
+  enum State : u64 { kRight, kWrong, kAborted, kFailed };
+
+  struct Outcome {
+    double microseconds;
+    State state;
+  };
+
+  template <class U>
+  U* allocate(i64 count, Memory kind) {
+    return static_cast<U*>(memory_.emplace_back(arch::allocate(count * sizeof(U), kind)).get());
+  }
+
+  /// Two quantizations, and the rounding of the result and of the expected value.
+  [[nodiscard]] float tolerance(const Choice& choice) const {
+    const Level used =
+        communicator_.plan<T>(shape_.operation, shape_.count, choice.level, choice.options).level;
+    const float error = with_codec(used, [](auto codec) { return CodecFor<decltype(codec), T>::kError; });
+    if (error == 0) return 0;
+    return (shape_.operation == Operation::kAllReduce ? error * (2 + error) : error) + 0x1p-6F;
+  }
+
+  Outcome measure(const Choice& choice) {
+    const auto call = [&] { run_(communicator_, shape_, choice, pattern_.input, pattern_.output, stream_); };
+    ++pattern_.seed;
+    pattern_.tolerance = tolerance(choice);
+    *pattern_.wrong = 0;
+    launch_pattern<false>();
+    call();
+    launch_pattern<true>();
+
+    std::array<double, kBatches> times{};
+    for (double& time : times) {
+      if constexpr (arch::kWaveSize > 1) {
+        Kernel<hold_kernel<T>>::launch(1, kHelperThreads, stream_,
+                                       ticks_per_ms_ * kLaunchMicroseconds * (calls_ + 3) / 1000);
+      }
+      call();  // Lines the ranks up.
+      const arch::Event start = arch::record_event(stream_);
+      for (int nth = 0; nth < calls_; ++nth) call();
+      const arch::Event stop = arch::record_event(stream_);
+      arch::synchronize(stream_);
+      time = arch::microseconds_between(start, stop) / calls_;
+    }
+    communicator_.check();
+    std::sort(times.begin(), times.end());
+    return {times[kBatches / 2], *pattern_.wrong != 0 ? kWrong : kRight};
+  }
+
+  template <bool Verify>
+  void launch_pattern() const {
+    const int most = arch::kWaveSize > 1 ? communicator_.view().compute_units * 4 : 1;
+    const auto blocks = static_cast<int>(min<i64>(ceil_div<i64>(pattern_.count, kHelperThreads), most));
+    Kernel<trial_kernel<T, Verify>>::launch(blocks, kHelperThreads, stream_, pattern_);
+  }
+
+  Communicator& communicator_;
+  const AllGather& all_gather_;
+  Shape shape_;
+  Stream stream_;
+  Run run_;
+  u64 ticks_per_ms_ = arch::device_info(arch::current_device()).ticks_per_ms;
+  std::vector<arch::Allocation> memory_;
+  TrialPattern<T> pattern_{};
+  int calls_ = 1;
+};
+
+}  // namespace detail
+QR_END_NAMESPACE

@@ -1,0 +1,68 @@
+// Finds the fastest plan for given calls on the group's own links. tuning_cache.hpp keeps the result in a
+// file.
+#pragma once
+
+#include <quick_reduce/engine/plan_search.hpp>
+#include <quick_reduce/engine/trial.hpp>
+
+QR_BEGIN_NAMESPACE
+
+/// The same on every rank.
+struct TuneReport {
+  int measured = 0;  ///< Shapes that were tuned now.
+  int reused = 0;    ///< Shapes that had a plan already.
+  std::vector<std::string> warnings;
+};
+
+/// Adds a plan to `plans` for each shape that has none, on tensors of `T`. Order and repeats among the shapes
+/// do not matter. A plan uses the shape's level or FP, and is kept only if its output was right and it beat
+/// the default.
+///
+/// Every rank calls it, each from a thread of its own, and it succeeds or throws on all. It allocates tensors
+/// for one shape at a time and waits for `stream`, so it cannot be captured.
+template <class T>
+TuneReport tune(Communicator& communicator, const AllGather& all_gather, const std::vector<Shape>& shapes,
+                Stream stream, TunedPlans& plans) {
+  const int world = communicator.world();
+  detail::check_member(communicator.rank(), world, all_gather);
+  const DeviceScope scope(communicator.device());
+  const auto on_all_ranks = [&](auto step) { detail::on_all_ranks(all_gather, world, step); };
+
+  std::map<TunedPlans::Key, Shape> wanted;
+  on_all_ranks([&] {
+    detail::require(!arch::is_capturing(stream), "stream is being captured: tune before that");
+    for (const Shape& shape : shapes) {
+      detail::require(!shape.options.schedule, "a shape with options.schedule leaves nothing to tune");
+      static_cast<void>(communicator.plan<T>(shape.operation, shape.count, shape.level, shape.options));
+      if (shape.count > 0) wanted.emplace(TunedPlans::key_of(kDtypeOf<T>, shape), shape);
+    }
+    arch::synchronize(stream);
+  });
+  u64 digest = plans.digest();
+  for (const auto& entry : wanted) digest = detail::hash(digest, TunedPlans::digest_of(entry.first));
+  const int dissenter = detail::first_dissenter(all_gather, world, digest);
+  detail::require(dissenter == 0, "ranks 0 and ", dissenter,
+                  " passed different dtypes, shapes or plans to tune");
+
+  TuneReport report;
+  for (const auto& entry : wanted) {
+    if (plans.entries().count(entry.first) > 0) {
+      ++report.reused;
+      continue;
+    }
+    const Shape& shape = entry.second;
+    std::optional<detail::Trial<T>> trial;
+    on_all_ranks([&] { trial.emplace(communicator, all_gather, shape, stream); });
+    detail::PlanSearch<T> search(communicator.view(), shape, std::ref(*trial));
+    plans.add(search.run());
+    on_all_ranks([&] { trial.reset(); });
+    ++report.measured;
+    if (search.wrong() > 0) {
+      report.warnings.push_back(detail::concat(search.wrong(), " plans gave wrong results for count ",
+                                               shape.count, ", and were left out"));
+    }
+  }
+  return report;
+}
+
+QR_END_NAMESPACE

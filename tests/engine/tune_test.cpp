@@ -1,0 +1,382 @@
+// The tuner: what it tries, what it keeps, and its cache.
+#include <quick_reduce/engine/tuning_cache.hpp>
+
+#include <fstream>
+
+#include "../support/oracle.hpp"
+#include "threads.hpp"
+
+namespace {
+
+using namespace testing;
+using qr::Dtype;
+using qr::Level;
+using qr::Operation;
+using qr::detail::CacheDocument;
+using qr::detail::Json;
+using T = qr::Bfloat16;
+using Shapes = std::vector<qr::Shape>;
+namespace fs = std::filesystem;
+
+qr::Shape shape_of(std::size_t count, Level level = Level::kFp, Operation operation = Operation::kAllReduce) {
+  return {operation, count, level, {}};
+}
+
+struct Tuned {
+  qr::TunedPlans plans;
+  qr::TuneReport report;
+};
+
+/// Tunes on all ranks, which must end up with the same. `caches` has a path for each rank, or one for all.
+template <class U = T>
+Tuned tune(Ranks& ranks, const Shapes& shapes, const std::vector<fs::path>& caches = {}) {
+  std::vector<Tuned> all(ranks.world());
+  on_threads(ranks.world(), [&](int rank, const qr::AllGather& all_gather) {
+    Tuned& own = all[rank];
+    own.report = caches.empty() ? qr::tune<U>(ranks[rank], all_gather, shapes, ranks.stream(rank), own.plans)
+                                : qr::tune<U>(ranks[rank], all_gather, shapes, ranks.stream(rank), own.plans,
+                                              caches[rank % caches.size()]);
+  });
+  for (const Tuned& other : all) {
+    CHECK(other.plans.digest() == all[0].plans.digest());
+    CHECK(other.report.measured == all[0].report.measured);
+    CHECK(other.report.warnings == all[0].report.warnings);
+  }
+  return all[0];
+}
+
+qr::TunedPlan search(const qr::View& view, const qr::Shape& shape, const qr::detail::Measure& measure) {
+  return qr::detail::PlanSearch<T>(view, shape, measure).run();
+}
+
+qr::Schedule schedule_of(const qr::Options& options) {
+  return options.schedule.value_or(qr::Schedule{{}, 0, 0, 0});
+}
+
+TEST_CASE("tuned calls keep their level's promise") {
+  Ranks ranks(3, test_config());
+  qr::Shape rows = shape_of(600, Level::kInt8);
+  rows.options.row_length = 200;
+  const Shapes shapes{shape_of(1001), shape_of(5000, Level::kInt4), rows,
+                      shape_of(700, Level::kInt6, Operation::kReduceScatter),
+                      shape_of(700, Level::kInt4, Operation::kAllGather)};
+  Shapes repeated = shapes;
+  repeated.insert(repeated.begin(), {shapes[3], shape_of(0)});
+  const Tuned tuned = tune(ranks, repeated);
+  CHECK(tuned.report.measured == 5);
+  CHECK(tuned.report.warnings.empty());
+  for (const auto& entry : tuned.plans.entries()) {
+    const qr::Shape& shape = entry.second.shape;
+    CHECK(entry.second.microseconds > 0);
+    CHECK(entry.second.microseconds <= entry.second.default_microseconds);
+    const qr::Choice choice = tuned.plans.choose(Dtype::kBf16, shape);
+    const std::size_t size = shape.count * (shape.operation == Operation::kReduceScatter ? 3 : 1);
+    const auto inputs = common::gaussian_tensors<T>(3, size, 1);
+    const auto outputs = run(ranks, inputs, {shape.operation, 0, choice.level, choice.options});
+    if (shape.options.row_length == 0) {
+      check_outputs(outputs, inputs, shape.operation, shape.level);
+    } else {
+      CHECK(common::same_bits(outputs[0], all_reduce(ranks, inputs, shape.level, shape.options)));
+    }
+  }
+}
+
+TEST_CASE("a table answers only for the very call that was tuned") {
+  qr::TunedPlans plans;
+  const qr::Shape shape = shape_of(100, Level::kInt4);
+  plans.add({Dtype::kBf16, shape, Level::kFp, qr::Schedule{qr::Algorithm::kTwoShot, 7, 64, 8}, 1, 2});
+  CHECK(plans.choose(Dtype::kBf16, shape).level == Level::kFp);
+  CHECK(schedule_of(plans.choose(Dtype::kBf16, shape).options).blocks == 7);
+  CHECK(!plans.choose(Dtype::kFp16, shape).options.schedule);
+
+  Shapes others(8, shape);
+  others[0].count = 101;
+  others[1].operation = Operation::kAllGather;
+  others[2].level = Level::kInt8;
+  others[3].options.pin_codec = true;
+  others[4].options.cast = true;
+  others[5].options.max_blocks = 2;
+  others[6].options.row_length = 50;
+  others[7].options = pinned(qr::Algorithm::kPipelined);
+  for (const qr::Shape& other : others) {
+    const qr::Choice choice = plans.choose(Dtype::kBf16, other);
+    CHECK(choice.level == other.level);
+    CHECK(schedule_of(choice.options).blocks == schedule_of(other.options).blocks);
+  }
+}
+
+TEST_CASE("the search, on made-up times") {
+  const Ranks ranks(2, test_config());
+  const qr::View& view = ranks.view(0);
+  qr::Shape shape = shape_of(4096, Level::kInt4);
+
+  SUBCASE("climbs to the fastest launch shape") {
+    shape.options.pin_codec = true;
+    const int blocks =
+        4 * qr::plan<T>(view, shape.operation, shape.count, shape.level, shape.options).schedule.blocks;
+    const qr::TunedPlan plan = search(view, shape, [&](const qr::Choice& choice) {
+      return choice.options.schedule ? 10.0 + std::abs(choice.options.schedule->blocks - blocks) : 100.0;
+    });
+    CHECK(schedule_of(plan.choice().options).blocks == blocks);
+    CHECK(plan.microseconds == 10);
+    CHECK(plan.default_microseconds == 100);
+  }
+
+  SUBCASE("tries only the level and FP, and FP only where the codec is not pinned") {
+    const auto levels_tried = [&](const qr::Shape& tuned) {
+      std::set<Level> levels;
+      search(view, tuned, [&](const qr::Choice& choice) {
+        levels.insert(choice.level);
+        CHECK(schedule_of(choice.options).blocks <=
+              (tuned.options.max_blocks > 0 ? 1 : view.layout.channels));
+        return 1.0;
+      });
+      return levels;
+    };
+    CHECK(levels_tried(shape) == std::set{Level::kFp, Level::kInt4});
+    CHECK(levels_tried(shape_of(4096)) == std::set{Level::kFp});
+    shape.options.row_length = 64;
+    CHECK(levels_tried(shape) == std::set{Level::kInt4});
+    shape.options = {};
+    shape.options.pin_codec = true;
+    shape.options.max_blocks = 1;
+    CHECK(levels_tried(shape) == std::set{Level::kInt4});
+  }
+
+  SUBCASE("keeps the default against a plan that was fast once, or only a little faster") {
+    int scheduled = 0;
+    CHECK(!search(view, shape, [&](const qr::Choice& choice) {
+             if (!choice.options.schedule) return 100.0;
+             return ++scheduled == 1 ? 1.0 : 101.0;
+           }).schedule);
+    CHECK(!search(view, shape, [](const qr::Choice& choice) {
+             return choice.options.schedule ? 99.0 : 100.0;
+           }).schedule);
+  }
+
+  SUBCASE("never keeps a plan whose output was wrong") {
+    qr::detail::PlanSearch<T> wrong_fp(view, shape, [](const qr::Choice& choice) -> std::optional<double> {
+      if (choice.level == Level::kFp) return std::nullopt;
+      return choice.options.schedule ? 50.0 : 100.0;
+    });
+    const qr::TunedPlan plan = wrong_fp.run();
+    CHECK(plan.level == Level::kInt4);
+    CHECK(plan.microseconds == 50);
+    CHECK(wrong_fp.wrong() > 0);
+    check_error(qr::ErrorCode::kSetup, "the default plan gave a wrong result",
+                [&] { search(view, shape, [](const qr::Choice&) { return std::nullopt; }); });
+  }
+}
+
+/// A collective that goes wrong on rank 1 alone.
+struct Faulty {
+  enum Kind : qr::u8 { kNone, kLastValue, kShifted, kNoPart, kThrows } kind;
+
+  void operator()(qr::Communicator& communicator, const qr::Shape& shape, const qr::Choice& choice, T* input,
+                  T* output, qr::Stream stream) const {
+    const Kind own = communicator.rank() == 1 ? kind : kNone;
+    if (own == kThrows) throw std::runtime_error("out of order");
+    if (own == kNoPart) qr::arch::fill(input, 0, shape.count * sizeof(T), stream);
+    qr::detail::RunShape()(communicator, shape, choice, input, output, stream);
+    if (own == kLastValue) qr::arch::fill(output + shape.count - 1, 0, sizeof(T), stream);
+    if (own == kShifted) qr::arch::copy(output, output + 32, 32 * sizeof(T), stream);
+  }
+};
+
+/// What each rank's trial says.
+std::vector<bool> verdicts(Ranks& ranks, const qr::Shape& shape, Faulty faulty) {
+  std::vector<char> right(ranks.world());
+  on_threads(ranks.world(), [&](int rank, const qr::AllGather& all_gather) {
+    const qr::DeviceScope scope(ranks[rank].device());
+    qr::detail::Trial<T, Faulty> trial(ranks[rank], all_gather, shape, ranks.stream(rank), faulty);
+    barrier(all_gather, ranks.world());
+    right[rank] = trial({shape.level, shape.options}) ? 1 : 0;
+  });
+  return {right.begin(), right.end()};
+}
+
+TEST_CASE("a trial passes every level, and all ranks learn of one rank's wrong output") {
+  Ranks ranks(4, test_config());
+  qr::Shape shape = shape_of(1000);
+  shape.options.pin_codec = true;
+  for (const Level level : qr::kLevels) {
+    INFO(std::string(to_string(level)));
+    shape.level = level;
+    for (const Operation operation : kOperations) {
+      shape.operation = operation;
+      CHECK(verdicts(ranks, shape, {Faulty::kNone}) == std::vector<bool>(4, true));
+    }
+  }
+  shape.operation = Operation::kAllReduce;
+  for (const Level level : {Level::kFp, Level::kInt4}) {
+    shape.level = level;
+    for (const auto kind : {Faulty::kLastValue, Faulty::kShifted, Faulty::kNoPart})
+      CHECK(verdicts(ranks, shape, {kind}) == std::vector<bool>(4, false));
+  }
+}
+
+TEST_CASE("a rank that fails in a trial does not leave the others waiting") {
+  Ranks ranks(2, test_config());
+  const auto start = Clock::now();
+  check_error(qr::ErrorCode::kSetup, "out of order",
+              [&] { verdicts(ranks, shape_of(1000), {Faulty::kThrows}); });
+  CHECK(seconds_since(start) < 30);
+}
+
+TEST_CASE("a bad or differing request is refused on all ranks, and the group goes on") {
+  Ranks ranks(2, test_config());
+  const auto refuse = [&](const qr::Shape& second, qr::ErrorCode code, const char* words) {
+    on_threads(2, [&](int rank, const qr::AllGather& all_gather) {
+      qr::TunedPlans plans;
+      check_error(code, words, [&] {
+        qr::tune<T>(ranks[rank], all_gather, {rank == 0 ? shape_of(100) : second}, ranks.stream(rank), plans);
+      });
+    });
+  };
+  refuse(shape_of(101), qr::ErrorCode::kInvalidArgument, "ranks 0 and 1 passed different");
+  refuse(shape_of(std::size_t{1} << 50U), qr::ErrorCode::kSetup, "rank 1: count must be below");
+  refuse({Operation::kAllReduce, 100, Level::kFp, pinned(qr::Algorithm::kTwoShot)}, qr::ErrorCode::kSetup,
+         "nothing to tune");
+  CHECK(tune(ranks, {shape_of(100)}).report.measured == 1);
+}
+
+std::string read(const fs::path& path) { return qr::detail::read_small_file(path).value_or("no file"); }
+void write(const fs::path& path, const std::string& text) { std::ofstream(path) << text; }
+
+struct Cache {
+  Cache() = default;
+  Cache(const Cache&) = delete;
+  Cache& operator=(const Cache&) = delete;
+  ~Cache() {
+    std::error_code ignored;
+    fs::remove_all(directory, ignored);
+  }
+
+  [[nodiscard]] std::set<std::string> contents() const {
+    std::set<std::string> texts;
+    for (const auto& file : fs::directory_iterator(directory)) texts.insert(read(file));
+    return texts;
+  }
+
+  /// Tunes `shapes` with the cache, and expects one warning with these words, or none.
+  Tuned expect(int measured, const std::string& words = {}, const std::vector<fs::path>& paths = {}) {
+    Tuned tuned = tune(ranks, shapes, paths.empty() ? std::vector{path} : paths);
+    CHECK(tuned.report.measured == measured);
+    CHECK(tuned.report.reused == static_cast<int>(shapes.size()) - measured);
+    const std::string first = tuned.report.warnings.empty() ? "" : tuned.report.warnings[0];
+    INFO("expected '", words, "' in: ", first);
+    CHECK(first.empty() == words.empty());
+    CHECK(first.find(words) != std::string::npos);
+    return tuned;
+  }
+
+  fs::path directory = fs::temp_directory_path() / ("qr tuning " + std::to_string(qr::detail::random_id()));
+  fs::path path = directory / "plans.json";
+  Ranks ranks{2, test_config()};
+  Shapes shapes{shape_of(256, Level::kInt8)};
+};
+
+TEST_CASE_FIXTURE(Cache, "a cache saves the measuring, and gathers shapes, dtypes and groups") {
+  const Tuned first = expect(1);
+  CHECK(contents().size() == 1);
+  const auto written = fs::last_write_time(path);
+  CHECK(expect(0).plans.digest() == first.plans.digest());
+  CHECK((fs::last_write_time(path) == written));
+
+  CHECK(tune<qr::Half>(ranks, shapes, {path}).report.measured == 1);
+  Ranks one(1, test_config());
+  CHECK(tune(one, shapes, {path}).report.measured == 1);
+  shapes.push_back(shape_of(512));
+  CHECK(expect(1).plans.entries().size() == 3);
+  CHECK(tune(one, {shapes[0]}, {path}).report.measured == 0);
+}
+
+TEST_CASE_FIXTURE(Cache, "a corrupt cache is reported, kept aside and replaced") {
+  expect(1);
+  const std::string good = read(path);
+  const auto with = [&](const char* field, const Json& value) {
+    Json json = Json::parse(good);
+    json["groups"][0]["plans"][0][field] = value;
+    return json.dump();
+  };
+  const Json too_wide = {{"algorithm", "pipelined"}, {"blocks", 1 << 20}, {"threads", 64}, {"tile", 0}};
+  for (const std::string& text : {good.substr(0, good.size() / 2), with("codec", "INT4"),
+                                  with("count", "many"), with("dtype", "fp64"), with("schedule", too_wide)}) {
+    write(path, text);
+    expect(1, "is corrupt");
+    CHECK(contents().count(text) == 1);
+    expect(0);
+  }
+}
+
+TEST_CASE_FIXTURE(Cache, "a stale cache is reported, and the other release keeps its plans") {
+  expect(1);
+  Json json = Json::parse(read(path));
+  json["groups"][0]["key"]["library"] = "0.0.1";
+  json["groups"][0]["plans"][0]["codec"] = "a level of that release";
+  write(path, json.dump());
+  expect(1, "is stale: it was tuned by version 0.0.1");
+  CHECK(Json::parse(read(path))["groups"][0] == json["groups"][0]);
+  expect(0);
+}
+
+TEST_CASE_FIXTURE(Cache, "caches that differ are ignored by all ranks, and then agree") {
+  expect(1);
+  tune(ranks, {shape_of(8)}, {path});
+  const std::vector paths{path, directory / "other.json"};
+  expect(1, "differs between ranks 0 and 1", paths);
+  expect(0, "", paths);
+  write(paths[1], "{");
+  expect(1, "other.json' of rank 1 is corrupt", paths);
+}
+
+TEST_CASE_FIXTURE(Cache, "what is not a cache of this release is left alone, and tuning still works") {
+  fs::create_directories(directory);
+  for (const auto& [text, words] :
+       {std::pair{"notes", "is not a tuning cache"},
+        std::pair{R"({"hidden_size": 896})", "is not a tuning cache"},
+        std::pair{R"({"quick_reduce_tuning_cache": 2})", "from a later release"}}) {
+    write(path, text);
+    CHECK(expect(1, words).report.warnings.back().find("not stored") != std::string::npos);
+    CHECK(contents() == std::set<std::string>{text});
+  }
+  expect(1, "Is a directory", {directory});
+  expect(1, "not stored", {path / "below a file"});
+}
+
+TEST_CASE_FIXTURE(Cache, "a cache behind a link is written through it") {
+  expect(1);
+  fs::create_symlink(path, directory / "link");
+  shapes.push_back(shape_of(512));
+  expect(1, "", {directory / "link"});
+  CHECK(fs::is_symlink(directory / "link"));
+  expect(0);
+}
+
+TEST_CASE("a cache of format 1 opens") {
+  const std::string text = read(QR_FIXTURES "/tuning_cache_v1.json");
+  const qr::TunedPlans plans = CacheDocument(text).plans_of(Json::parse(text)["groups"][0]["key"]);
+  REQUIRE(plans.entries().size() == 3);
+
+  qr::Shape small = shape_of(8192, Level::kInt4);
+  small.options.cast = true;
+  const qr::Choice exact = plans.choose(Dtype::kBf16, small);
+  const auto [algorithm, blocks, threads, tile] = schedule_of(exact.options);
+  CHECK(exact.level == Level::kFp);
+  CHECK((std::tuple(algorithm, blocks, threads, tile) == std::tuple(qr::Algorithm::kOneShot, 8, 128, 96)));
+
+  qr::Shape rows = shape_of(1U << 20U, Level::kInt8, Operation::kReduceScatter);
+  rows.options.pin_codec = true;
+  rows.options.max_blocks = 32;
+  rows.options.row_length = 4096;
+  CHECK(schedule_of(plans.choose(Dtype::kFp16, rows).options).tile == 512);
+
+  const auto large = shape_of(std::size_t{1} << 33U, Level::kInt6, Operation::kAllGather);
+  CHECK(!plans.entries().at(qr::TunedPlans::key_of(Dtype::kFp32, large)).schedule);
+}
+
+TEST_CASE("the version in the cache's key is the project's") {
+  CHECK(std::string(qr::kLibraryVersion) == QR_PROJECT_VERSION);
+}
+
+}  // namespace
