@@ -1,8 +1,7 @@
-// RCCL or NCCL, which share one interface, over several GPUs of this process. The build defines
-// QR_VENDOR_LIBRARY and QR_VENDOR_LIBRARY_HEADER if it finds one.
+// RCCL or NCCL over several GPUs of this process. The build defines QR_VENDOR_LIBRARY if it finds one.
 #pragma once
 
-#include QR_VENDOR_LIBRARY_HEADER
+#include <quick_reduce/arch/gpu/rccl.hpp>
 
 #include "../common/ranks.hpp"
 
@@ -13,7 +12,7 @@ class VendorLibrary {
   /// On the first `world` devices.
   explicit VendorLibrary(int world) {
     std::vector<ncclComm_t> made(world);
-    check(ncclCommInitAll(made.data(), world, nullptr));
+    qr::arch::check_rccl(ncclCommInitAll(made.data(), world, nullptr));
     for (ncclComm_t communicator : made) communicators_.emplace_back(communicator);
   }
 
@@ -21,24 +20,18 @@ class VendorLibrary {
   template <class T>
   void run(qr::Operation operation, int rank, const T* input, T* output, std::size_t count,
            qr::Stream stream) const {
-    const ncclDataType_t type =
-        qr::kIsHalf<T> ? ncclFloat16 : (qr::kIsBfloat16<T> ? ncclBfloat16 : ncclFloat32);
+    const ncclDataType_t type = qr::arch::rccl_type(qr::kDtypeOf<T>);
     ncclComm_t communicator = communicators_[rank].get();
     if (operation == qr::Operation::kAllReduce) {
-      check(ncclAllReduce(input, output, count, type, ncclSum, communicator, stream));
+      qr::arch::check_rccl(ncclAllReduce(input, output, count, type, ncclSum, communicator, stream));
     } else if (operation == qr::Operation::kReduceScatter) {
-      check(ncclReduceScatter(input, output, count, type, ncclSum, communicator, stream));
+      qr::arch::check_rccl(ncclReduceScatter(input, output, count, type, ncclSum, communicator, stream));
     } else {
-      check(ncclAllGather(input, output, count, type, communicator, stream));
+      qr::arch::check_rccl(ncclAllGather(input, output, count, type, communicator, stream));
     }
   }
 
  private:
-  static void check(ncclResult_t result) {
-    if (result != ncclSuccess)
-      throw std::runtime_error(std::string(QR_VENDOR_LIBRARY ": ") + ncclGetErrorString(result));
-  }
-
   std::vector<qr::arch::Owned<ncclComm_t, ncclCommDestroy>> communicators_;
 };
 

@@ -44,6 +44,27 @@ void on_all_ranks(const AllGather& all_gather, int world, Step step) {
   });
 }
 
+/// on_all_ranks() for a `step(all_gather)` that itself gathers, as often on every rank unless it throws.
+template <class Step>
+void on_all_ranks_gathering(const AllGather& all_gather, int world, Step step) {
+  bool told = false;  // Whether an exception is one that every rank has.
+  std::exception_ptr failure;
+  try {
+    step(AllGather([&](const void* mine, void* all, std::size_t bytes) {
+      told = true;
+      on_all_ranks(all_gather, world, [] {});  // Here the others meet a rank that has thrown.
+      all_gather(mine, all, bytes);
+      told = false;
+    }));
+  } catch (const std::exception&) {
+    if (told) throw;
+    failure = std::current_exception();
+  }
+  on_all_ranks(all_gather, world, [&] {
+    if (failure) std::rethrow_exception(failure);
+  });
+}
+
 /// For a group that may be larger than a node.
 inline void check_member(int rank, int world, const AllGather& all_gather) {
   require(rank >= 0 && rank < world, "rank must be at least 0 and below world, which is ", world, ", not ",

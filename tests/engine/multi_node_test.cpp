@@ -1,0 +1,323 @@
+// Four ranks of one machine, which are told that they are on several nodes.
+#include <quick_reduce/engine/multi_node.hpp>
+
+#include "network.hpp"
+#include "threads.hpp"
+
+namespace {
+
+using namespace testing;
+using qr::ErrorCode;
+using qr::Level;
+using std::chrono::seconds;
+
+/// `nodes` has a letter for each rank.
+qr::MultiNodeConfig config_for(const Member& member, const std::string& nodes) {
+  qr::MultiNodeConfig config;
+  config.local = test_config();
+  config.node = nodes.substr(member.rank, 1);
+  config.scratch_bytes = 8U << 10U;
+  return config;
+}
+
+/// A rank with its tensors. Nothing is allocated or freed while another rank may have a call under way.
+template <class T>
+class Site {
+ public:
+  static constexpr std::size_t kRoom = 30'000;
+
+  Site(const Member& member, const qr::MultiNodeConfig& config)
+      : group(member.rank, kMembers, member.all_gather, member.connect, config), member_(member) {}
+  Site(const Member& member, const std::string& nodes) : Site(member, config_for(member, nodes)) {}
+  Site(const Site&) = delete;
+  Site& operator=(const Site&) = delete;
+  ~Site() { meet(); }
+
+  void meet() const { barrier(member_.all_gather, kMembers); }
+  [[nodiscard]] qr::Stream stream() const { return stream_.get(); }
+
+  /// Enqueues a sum of the first `count` values of `input`.
+  void start(std::size_t count, Level level = Level::kFp, const qr::Options& options = {}) {
+    group.all_reduce(input.data(), output.data(), count, level, stream(), options);
+  }
+
+  [[nodiscard]] std::vector<T> finish(const common::Buffer<T>& tensor, std::size_t count) const {
+    qr::arch::synchronize(stream());
+    group.check();
+    return tensor.read(stream(), 0, count);
+  }
+
+  /// Also checks that nothing is written past the end, and that all ranks have the same bits.
+  std::vector<T> sum(std::vector<T> values, Level level, bool in_place) {
+    const std::size_t count = values.size();
+    const auto& target = in_place ? input : output;
+    values.push_back(qr::from_float<T>(77));
+    input.write(values, stream());
+    target.write({values.back()}, stream(), count);
+    qr::Options options;
+    options.pin_codec = true;
+    group.all_reduce(input.data(), target.data(), count, level, stream(), options);
+    values = finish(target, count + 1);
+    CHECK(qr::to_float(values.back()) == 77);
+    const qr::u64 bits =
+        qr::detail::hash_text({reinterpret_cast<const char*>(values.data()), count * sizeof(T)});
+    CHECK(qr::detail::first_dissenter(member_.all_gather, kMembers, bits) == 0);
+    values.pop_back();
+    return values;
+  }
+
+  /// The error of a call that cannot succeed, which must come promptly and stay.
+  qr::Error failure(std::size_t count, Level level = Level::kFp) {
+    const auto begun = Clock::now();
+    input.write(std::vector(count, qr::from_float<T>(1)), stream());
+    output.write(std::vector(count, qr::from_float<T>(NAN)), stream());
+    const qr::Error error = error_of([&] {
+      start(count, level);
+      static_cast<void>(finish(output, 0));
+    });
+    qr::arch::synchronize(stream());
+    CHECK(seconds_since(begun) < 30);
+    CHECK(all_nan(output.read(stream(), 0, count)));
+    CHECK(error_of([&] { group.check(); }).code() != ErrorCode::kNone);
+    CHECK(error_of([&] { start(count); }).code() != ErrorCode::kNone);
+    return error;
+  }
+
+  common::Buffer<T> input{kRoom};
+  common::Buffer<T> output{kRoom};
+  qr::MultiNode group;
+
+ private:
+  const Member& member_;
+  qr::arch::OwnedStream stream_ = qr::arch::make_stream();
+};
+
+/// The largest magnitude that can be in the block of value `i`.
+double peak_near(const std::vector<double>& values, std::size_t i) {
+  double peak = 0;
+  for (std::size_t j = i - std::min<std::size_t>(i, 31); j < std::min(i + 32, values.size()); ++j)
+    peak = std::max(peak, std::abs(values[j]));
+  return peak;
+}
+
+/// Against the bound in docs/integration.md, for a quarter of the values: the ranks have the same.
+template <class T>
+std::size_t count_violations(const std::vector<T>& result, const Tensors<T>& inputs, double e, int nodes,
+                             int rank) {
+  const double u = common::kRounding<T>;
+  const double g = std::pow(1 + u, nodes) - 1 + 0x1p-20;
+  const std::vector<double> exact = common::exact_sum(inputs);
+  Tensors<double> parts;
+  for (const auto& input : inputs) parts.push_back(common::exact_sum<T>({input}));
+  std::size_t violations = 0;
+  for (std::size_t i = rank; i < exact.size(); i += kMembers) {
+    double p = 0;
+    for (const auto& part : parts) p += e > 0 ? peak_near(part, i) : std::abs(part[i]);
+    double bound = (e + g * (1 + e)) * p;
+    if (e > 0) bound += e * (peak_near(exact, i) + bound);
+    if (e > 0) bound += u * (std::abs(exact[i]) + bound);
+    violations += std::abs(qr::to_float(result[i]) - exact[i]) <= bound ? 0 : 1;
+  }
+  return violations;
+}
+
+TEST_CASE_TEMPLATE("on two nodes of two, FP rounds each node's sum and then theirs", T, qr::Half,
+                   qr::Bfloat16, float) {
+  as_each_member([](const Member& member) {
+    Site<T> site(member, "aabb");
+    // Nothing, only a tail, no tail, both, and several rounds.
+    for (const std::size_t count : {0, 1, 15, 16, 1024, 1031, 20'003}) {
+      CAPTURE(count);
+      const auto inputs = common::gaussian_tensors<T>(kMembers, count, count);
+      const auto add = [](T a, T b) { return qr::from_float<T>(qr::to_float(a) + qr::to_float(b)); };
+      std::vector<T> expected(count);
+      for (std::size_t i = 0; i < count; ++i)
+        expected[i] = add(add(inputs[0][i], inputs[1][i]), add(inputs[2][i], inputs[3][i]));
+      for (const bool in_place : {false, true})
+        CHECK(common::same_bits(site.sum(inputs[member.rank], Level::kFp, in_place), expected));
+    }
+  });
+}
+
+using T = qr::Bfloat16;
+
+TEST_CASE("ranks find their node, and every layout keeps the error bound") {
+  struct Case {
+    const char* names;
+    std::vector<std::vector<int>> ranks;
+  };
+  for (const Case& each :
+       {Case{"baba", {{0, 2}, {1, 3}}}, Case{"abcd", {{0}, {1}, {2}, {3}}}, Case{"aaaa", {{0, 1, 2, 3}}}}) {
+    as_each_member([&](const Member& member) {
+      Site<T> site(member, each.names);
+      const qr::NodeLayout& layout = site.group.layout();
+      CHECK(layout.ranks == each.ranks);
+      CHECK(layout.ranks[layout.node][layout.local_rank] == member.rank);
+      const auto inputs = common::gaussian_tensors<T>(kMembers, 9001, 1);
+      const auto exact = common::exact_sum(inputs);
+      double finer = 0;
+      for (const auto& [level, e] : {std::pair{Level::kFp, 0.0}, std::pair{Level::kInt8, 0x1p-7 + 0x1p-8},
+                                     std::pair{Level::kInt4, 0x1p-3 + 0x1p-8}}) {
+        const auto result = site.sum(inputs[member.rank], level, true);
+        CHECK(count_violations(result, inputs, e, layout.nodes(), member.rank) == 0);
+        const double error = common::relative_error(result, exact);
+        CHECK(error > finer);  // The level was really used.
+        CHECK(error < e + 2 * common::kRounding<T>);
+        finer = error;
+      }
+    });
+  }
+}
+
+TEST_CASE("by default, the ranks of a machine are one node") {
+  as_each_member([](const Member& member) {
+    CHECK(qr::MultiNode(member.rank, kMembers, member.all_gather, nullptr, {test_config(), {}})
+              .layout()
+              .nodes() == 1);
+  });
+}
+
+TEST_CASE("calls on different streams and in graphs share the scratch memory safely") {
+  as_each_member([](const Member& member) {
+    const auto other = qr::arch::make_stream();
+    Site<float> site(member, "aabb");
+    constexpr std::size_t kCount = 1003;
+    site.input.write(std::vector(8 * kCount, 1.0F), site.stream());
+    site.input.write(std::vector(kCount, 2.0F), site.stream(), kCount);
+    std::vector<float> expected(8 * kCount, 4);
+    std::fill_n(expected.begin() + kCount, kCount, 8);
+    for (std::size_t nth = 0; nth < 8; ++nth) {
+      site.group.all_reduce(site.input.data() + nth * kCount, site.output.data() + nth * kCount, kCount,
+                            Level::kFp, nth % 2 == 0 ? other.get() : site.stream());
+    }
+    CHECK(site.finish(site.output, 8 * kCount) == expected);
+
+    site.meet();
+    qr::arch::begin_capture(site.stream());
+    const qr::Error refusal = error_of([&] { site.start(kCount); });
+    const qr::arch::Graph graph = qr::arch::end_capture(site.stream());
+    site.meet();
+    const bool refused = refusal.code() != ErrorCode::kNone;
+    CHECK(refused == !member.capturable);
+    if (refused) CHECK(std::string(refusal.what()).find("being captured") != std::string::npos);
+    for (const float value : {3.0F, 5.0F}) {
+      site.input.write(std::vector(kCount, value), site.stream());
+      refused ? site.start(kCount) : qr::arch::replay(graph, site.stream());
+      CHECK(site.finish(site.output, kCount) == std::vector(kCount, 4 * value));
+    }
+    site.meet();
+  });
+}
+
+TEST_CASE("set-up fails on all ranks if it does on one") {
+  as_each_member([](const Member& member) {
+    const auto refuse = [&](const qr::MultiNodeConfig& config, const qr::Connect& connect,
+                            const char* words) {
+      check_error(ErrorCode::kSetup, words, [&] {
+        const qr::MultiNode group(member.rank, kMembers, member.all_gather, connect, config);
+      });
+    };
+    refuse(config_for(member, "aaab"), member.connect, "that of rank 0 has 3 and that of rank 3 has 1");
+
+    const qr::MultiNodeConfig good = config_for(member, "aabb");
+    qr::MultiNodeConfig bad = good;
+    if (member.rank == 3) bad.local.workspace_bytes = 1;
+    refuse(bad, member.connect, "config.workspace_bytes must be");
+    bad = good;
+    if (member.rank == 2) bad.scratch_bytes *= 2;
+    refuse(bad, member.connect, "config.scratch_bytes differs between ranks 0 and 2");
+
+    const auto idle = [](const qr::NodeLayout&, const qr::AllGather&) {
+      return qr::CrossNode{[](void*, std::size_t, qr::Dtype, qr::Stream) {}, nullptr, false};
+    };
+    refuse(good, idle, "must be over 2 ranks, one on each node, but was over 1");
+    const auto unplugged = [&](const qr::NodeLayout& layout, const qr::AllGather& everyone) {
+      if (member.rank == 1) throw std::runtime_error("no network card");
+      barrier(everyone, kMembers);
+      return idle(layout, everyone);
+    };
+    refuse(good, unplugged, "rank 1: no network card");
+  });
+}
+
+TEST_CASE("a bad argument is refused, and the group goes on") {
+  as_each_member([](const Member& member) {
+    Site<float> site(member, "aabb");
+    qr::Options rows;
+    rows.row_length = 10;
+    check_error(ErrorCode::kInvalidArgument, "row_length", [&] { site.start(100, Level::kFp, rows); });
+    float* const input = site.input.data();
+    check_error(ErrorCode::kInvalidArgument, "output is null",
+                [&] { site.group.all_reduce<float>(input, nullptr, 100, Level::kFp, site.stream()); });
+    check_error(ErrorCode::kInvalidArgument, "overlap",
+                [&] { site.group.all_reduce(input, input + 60, 100, Level::kFp, site.stream()); });
+    CHECK(site.sum({1}, Level::kFp, false) == std::vector{4.0F});
+    site.meet();
+    site.group.close();
+    check_error(ErrorCode::kInvalidArgument, "closed", [&] { site.start(100); });
+  });
+}
+
+/// A rank may hear of a failure first from a peer that gave up because of it. But one of them names the
+/// cause.
+void check_failure(const Member& member, const qr::Error& error, ErrorCode code, const std::string& words) {
+  INFO(std::string(error.what()));
+  CHECK(error.code() != ErrorCode::kNone);
+  const bool names_cause = error.code() == code && std::string(error.what()).find(words) != std::string::npos;
+  const auto all = qr::detail::gather<int>(member.all_gather, kMembers, names_cause ? 1 : 0);
+  CHECK(std::count(all.begin(), all.end(), 1) > 0);
+}
+
+TEST_CASE("nodes that make different calls get an error, not a sum") {
+  as_each_member([](const Member& member) {
+    const bool second = member.rank >= 2;
+    {
+      Site<T> site(member, "aabb");
+      const qr::Error error = site.failure(1000, second ? Level::kInt8 : Level::kFp);
+      check_failure(member, error, ErrorCode::kMismatch, "nodes made different calls");
+    }
+    {
+      Site<T> site(member, "aabb");
+      if (second) CHECK_THROWS(site.start(std::size_t{1} << 50U));
+      check_failure(member, site.failure(1000), ErrorCode::kMismatch, "nodes made different calls");
+    }
+    qr::MultiNodeConfig hasty = config_for(member, "aabb");
+    hasty.local.timeout = seconds(5);
+    Site<T> site(member, hasty);
+    CHECK(site.failure(second ? 2000 : 1000).code() != ErrorCode::kNone);
+  });
+}
+
+TEST_CASE("a failure within one node reaches the other") {
+  as_each_member([](const Member& member) {
+    Site<T> site(member, "aabb");
+    // Both have pieces of 496 values, so only the node's own group can tell.
+    const qr::Error error = site.failure(member.rank == 3 ? 1001 : 1000);
+    check_failure(member, error, ErrorCode::kMismatch, "on node 1");
+    if (error.code() == ErrorCode::kMismatch && member.rank >= 2) CHECK(error.rank() >= 2);
+  });
+}
+
+TEST_CASE("a node that never comes is a timeout") {
+  as_each_member([](const Member& member) {
+    qr::MultiNodeConfig config = config_for(member, "abab");
+    config.local.timeout = seconds(kOnGpu ? 5 : 1);
+    Site<T> site(member, config);
+    const qr::Error error = member.rank % 2 == 0 ? site.failure(1000) : qr::Error(ErrorCode::kAborted, "");
+    check_failure(member, error, ErrorCode::kTimeout, "node 0 timed out waiting for another node");
+  });
+}
+
+TEST_CASE("abort, from any thread, ends a wait for another node") {
+  as_each_member([](const Member& member) {
+    Site<T> site(member, "aabb");
+    if (member.rank >= 2) return;
+    const auto aborted = std::async(std::launch::async, [&] {
+      std::this_thread::sleep_for(std::chrono::milliseconds(200));
+      site.group.abort();
+    });
+    CHECK(site.failure(1000).code() == ErrorCode::kAborted);
+  });
+}
+
+}  // namespace
