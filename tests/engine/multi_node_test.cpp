@@ -121,6 +121,8 @@ std::size_t count_violations(const std::vector<T>& result, const Tensors<T>& inp
   return violations;
 }
 
+}  // namespace
+
 TEST_CASE_TEMPLATE("on two nodes of two, FP rounds each node's sum and then theirs", T, qr::Half,
                    qr::Bfloat16, float) {
   as_each_member([](const Member& member) {
@@ -138,6 +140,8 @@ TEST_CASE_TEMPLATE("on two nodes of two, FP rounds each node's sum and then thei
     }
   });
 }
+
+namespace {
 
 using T = qr::Bfloat16;
 

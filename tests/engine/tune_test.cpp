@@ -244,7 +244,7 @@ std::string read(const fs::path& path) { return qr::detail::read_small_file(path
 void write(const fs::path& path, const std::string& text) { std::ofstream(path) << text; }
 
 struct Cache {
-  Cache() = default;
+  Cache() { shapes.push_back(shape_of(256, Level::kInt8)); }
   Cache(const Cache&) = delete;
   Cache& operator=(const Cache&) = delete;
   ~Cache() {
@@ -273,7 +273,7 @@ struct Cache {
   fs::path directory = fs::temp_directory_path() / ("qr tuning " + std::to_string(qr::detail::random_id()));
   fs::path path = directory / "plans.json";
   Ranks ranks{2, test_config()};
-  Shapes shapes{shape_of(256, Level::kInt8)};
+  Shapes shapes;
 };
 
 TEST_CASE_FIXTURE(Cache, "a cache saves the measuring, and gathers shapes, dtypes and groups") {

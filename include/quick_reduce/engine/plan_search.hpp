@@ -82,7 +82,7 @@ class PlanSearch {
           Call{shape_.operation, shape_.count, options}.partition(view_.world(), algorithm);
       const i64 packets = partition.packets(with_codec(level, [&](auto codec) {
         using Codec = decltype(codec);
-        return pipelined ? int{CodecFor<Codec, T>::kValues} : int{SmallCodec<Codec, T>::kValues};
+        return pipelined ? CodecFor<Codec, T>::kValues : SmallCodec<Codec, T>::kValues;
       }));
       const int tile = pipelined ? wide.threads : max(wide.threads / partition.shards(), 1);
       const auto blocks = static_cast<int>(min<i64>(ceil_div<i64>(packets, tile), wide.blocks));

@@ -80,7 +80,7 @@ class CacheDocument {
     using std::runtime_error::runtime_error;
   };
 
-  CacheDocument() = default;
+  CacheDocument() : json_({{kMarker, kFormat}, {"groups", Json::array()}}) {}
 
   /// Throws Foreign, or else another exception if the text is a damaged cache.
   explicit CacheDocument(const std::string& text) {
@@ -136,7 +136,7 @@ class CacheDocument {
            });
   }
 
-  Json json_ = {{kMarker, kFormat}, {"groups", Json::array()}};
+  Json json_;
 };
 
 }  // namespace detail
