@@ -276,6 +276,8 @@ struct Cache {
   Shapes shapes;
 };
 
+}  // namespace
+
 TEST_CASE_FIXTURE(Cache, "a cache saves the measuring, and gathers shapes, dtypes and groups") {
   const Tuned first = expect(1);
   CHECK(contents().size() == 1);
@@ -378,5 +380,3 @@ TEST_CASE("a cache of format 1 opens") {
 TEST_CASE("the version in the cache's key is the project's") {
   CHECK(std::string(qr::kLibraryVersion) == QR_PROJECT_VERSION);
 }
-
-}  // namespace

@@ -90,7 +90,13 @@ class Bridge {
   void self_test() const {
     const auto stream = arch::make_stream();
     const auto bare = step<float>(0, 0);
-    sum(bare, stream.get());
+    try {
+      sum(bare, stream.get());
+    } catch (const std::exception&) {
+      check();
+      give_up(ErrorCode::kAborted);
+      throw;
+    }
     arch::synchronize(stream.get());
     Array<float, 2> slots{};
     arch::copy(&slots, bare.header, sizeof(slots), stream.get());

@@ -48,7 +48,7 @@ class MultiNode {
     detail::on_all_ranks_gathering(all_gather, world, [&](const AllGather& everyone) {
       bridge()->connect(connect(layout_, everyone), config.local.timeout);
     });
-    detail::on_all_ranks(all_gather, world, [&] { failing_together([&] { bridge()->self_test(); }); });
+    detail::on_all_ranks(all_gather, world, [&] { bridge()->self_test(); });
   }
 
   /// Every rank's `output` becomes the sum of all ranks' `input`, with the same bits. They may be the same

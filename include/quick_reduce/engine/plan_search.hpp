@@ -69,6 +69,13 @@ class PlanSearch {
     return plan<T>(view_, shape_.operation, std::size_t{1} << 40U, level, options).schedule;
   }
 
+  static int packet_values(Level level, bool pipelined) {
+    return with_codec(level, [pipelined](auto codec) {
+      using Codec = decltype(codec);
+      return pipelined ? CodecFor<Codec, T>::kValues : SmallCodec<Codec, T>::kValues;
+    });
+  }
+
   /// The planner's schedule for the level, and for each algorithm one with a thread for every packet.
   [[nodiscard]] std::vector<Schedule> seeds(Level level) const {
     Options options = shape_.options;
@@ -80,10 +87,7 @@ class PlanSearch {
       const bool pipelined = algorithm == Algorithm::kPipelined;
       const Partition partition =
           Call{shape_.operation, shape_.count, options}.partition(view_.world(), algorithm);
-      const i64 packets = partition.packets(with_codec(level, [&](auto codec) {
-        using Codec = decltype(codec);
-        return pipelined ? CodecFor<Codec, T>::kValues : SmallCodec<Codec, T>::kValues;
-      }));
+      const i64 packets = partition.packets(packet_values(level, pipelined));
       const int tile = pipelined ? wide.threads : max(wide.threads / partition.shards(), 1);
       const auto blocks = static_cast<int>(min<i64>(ceil_div<i64>(packets, tile), wide.blocks));
       if (pipelined || packets <= kMostExchanges * blocks * tile)
