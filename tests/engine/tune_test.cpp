@@ -74,7 +74,9 @@ TEST_CASE("tuned calls keep their level's promise") {
     const auto inputs = common::gaussian_tensors<T>(3, size, 1);
     const auto outputs = run(ranks, inputs, {shape.operation, 0, choice.level, choice.options});
     if (shape.options.row_length == 0) {
-      check_outputs(outputs, inputs, shape.operation, shape.level);
+      const Level used = ranks[0].plan<T>(shape.operation, shape.count, choice.level, choice.options).level;
+      CHECK(shape.allows(used));
+      check_outputs(outputs, inputs, shape.operation, used);
     } else {
       CHECK(common::same_bits(outputs[0], all_reduce(ranks, inputs, shape.level, shape.options)));
     }
@@ -143,6 +145,18 @@ TEST_CASE("the search, on made-up times") {
     CHECK(levels_tried(shape) == std::set{Level::kInt4});
   }
 
+  SUBCASE("keeps to the accurate variant where the planner takes it") {
+    qr::View slow = view;
+    slow.over_pcie = true;
+    shape.count = 1U << 26U;
+    REQUIRE(qr::plan<T>(slow, shape.operation, shape.count, shape.level).level == Level::kInt4Accurate);
+    const qr::TunedPlan plan = search(slow, shape, [](const qr::Choice& choice) {
+      return choice.options.schedule && choice.level != Level::kFp ? 1.0 : 2.0;
+    });
+    CHECK(plan.level == Level::kInt4Accurate);
+    CHECK_NOTHROW(qr::TunedPlans().add(plan));
+  }
+
   SUBCASE("keeps the default against a plan that was fast once, or only a little faster") {
     int scheduled = 0;
     CHECK(!search(view, shape, [&](const qr::Choice& choice) {
@@ -197,18 +211,19 @@ std::vector<bool> verdicts(Ranks& ranks, const qr::Shape& shape, Faulty faulty) 
 
 TEST_CASE("a trial passes every level, and all ranks learn of one rank's wrong output") {
   Ranks ranks(4, test_config());
-  qr::Shape shape = shape_of(1000);
+  qr::Shape shape = shape_of(625);
   shape.options.pin_codec = true;
   for (const Level level : qr::kLevels) {
     INFO(std::string(to_string(level)));
     shape.level = level;
     for (const Operation operation : kOperations) {
       shape.operation = operation;
+      shape.options.row_length = operation == Operation::kReduceScatter ? 125 : 0;
       CHECK(verdicts(ranks, shape, {Faulty::kNone}) == std::vector<bool>(4, true));
     }
   }
   shape.operation = Operation::kAllReduce;
-  for (const Level level : {Level::kFp, Level::kInt4}) {
+  for (const Level level : {Level::kFp, Level::kInt4, Level::kInt3}) {
     shape.level = level;
     for (const auto kind : {Faulty::kLastValue, Faulty::kShifted, Faulty::kNoPart})
       CHECK(verdicts(ranks, shape, {kind}) == std::vector<bool>(4, false));

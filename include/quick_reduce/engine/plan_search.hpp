@@ -25,7 +25,7 @@ class PlanSearch {
   TunedPlan run() {
     time_default();  // Warms up.
     std::vector<TunedPlan> starts;
-    for (const Level level : std::set{shape_.level, shape_.may_be_exact() ? Level::kFp : shape_.level}) {
+    for (const Level level : levels()) {
       for (const Schedule& schedule : seeds(level)) attempt(level, schedule, starts);
     }
     std::stable_sort(starts.begin(), starts.end(), is_faster);
@@ -59,6 +59,14 @@ class PlanSearch {
     if (const auto time = measure_({shape_.level, shape_.options})) return *time;
     throw Error(ErrorCode::kSetup, concat("the default plan gave a wrong result for count ", shape_.count,
                                           " at ", to_string(shape_.level)));
+  }
+
+  /// Where the planner would take the level's accurate variant, tuning does not go back on that.
+  [[nodiscard]] std::set<Level> levels() const {
+    const Level planned = plan<T>(view_, shape_.operation, shape_.count, shape_.level, shape_.options).level;
+    std::set<Level> levels{planned == Level::kFp ? shape_.level : planned};
+    if (shape_.allows(Level::kFp)) levels.insert(Level::kFp);
+    return levels;
   }
 
   /// The planner's schedule for a message so large that it takes every block it may.

@@ -88,13 +88,13 @@ class Trial {
     return static_cast<U*>(memory_.emplace_back(arch::allocate(count * sizeof(U), kind)).get());
   }
 
-  /// Two quantizations, and the rounding of the result and of the expected value.
+  /// The level's bound for two quantizations and roundings, but less than half the gap between two values.
   [[nodiscard]] float tolerance(const Choice& choice) const {
     const Level used =
         communicator_.plan<T>(shape_.operation, shape_.count, choice.level, choice.options).level;
     const float error = with_codec(used, [](auto codec) { return CodecFor<decltype(codec), T>::kError; });
     if (error == 0) return 0;
-    return (shape_.operation == Operation::kAllReduce ? error * (2 + error) : error) + 0x1p-6F;
+    return min(error * (2 + error) + 0x1p-6F, 0.2F);
   }
 
   Outcome measure(const Choice& choice) {

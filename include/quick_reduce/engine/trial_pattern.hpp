@@ -1,8 +1,8 @@
 // The data on which the tuner tries a plan, and the kernels that write it and check the result.
 //
-// A value is a common one of 8 to 15, of either sign, times the rank's weight. In each window one rank weighs
-// 16 and the others 1. So FP must be exact, and a value that is misplaced, stale or short of that rank's part
-// is beyond the error bound of a 4-bit codec too.
+// A value is a common one of -2, -1, 0 and 1 times the rank's weight, and every fourth is the peak of -2.
+// Even the coarsest level carries that almost exactly, so a value that is misplaced or stale shows. In each
+// window one rank weighs 16 and the others 1, so that a missing rank shows too.
 #pragma once
 
 #include <quick_reduce/arch/device.hpp>
@@ -15,7 +15,7 @@ namespace detail {
 template <class T>
 struct TrialPattern {
   static constexpr float kHeavy = 16;
-  static constexpr float kPeak = 15;
+  static constexpr float kPeak = 2;
 
   T* input;
   T* output;
@@ -54,8 +54,7 @@ struct TrialPattern {
   }
 
   [[nodiscard]] QR_DEVICE float common(i64 piece, i64 i) const {
-    const auto bits = static_cast<int>(hash(seed, piece, i, 0) >> 60U);
-    return static_cast<float>(bits < 8 ? bits - 15 : bits);
+    return i % row_length % 4 == 0 ? -kPeak : static_cast<float>(hash(seed, piece, i, 0) >> 62U) - kPeak;
   }
 
   [[nodiscard]] QR_DEVICE float weight(i64 source, i64 i) const {

@@ -17,8 +17,11 @@ struct Shape {
   Level level = Level::kFp;
   Options options;
 
-  /// Whether the call may travel as FP instead of at its level.
-  [[nodiscard]] bool may_be_exact() const { return !options.pin_codec && options.row_length == 0; }
+  /// Whether the call may travel with this codec, which then loses no more than its level.
+  [[nodiscard]] bool allows(Level codec) const {
+    const bool pinned = options.pin_codec || options.row_length > 0;
+    return codec == level || (!pinned && (codec == Level::kFp || codec == accurate(level)));
+  }
 };
 
 /// What to pass to the collective.
@@ -30,7 +33,7 @@ struct Choice {
 struct TunedPlan {
   Dtype dtype;
   Shape shape;
-  Level level;                       ///< The shape's, or FP.
+  Level level;                       ///< One that the shape allows.
   std::optional<Schedule> schedule;  ///< Nothing if the planner's own was not beaten.
   double microseconds;
   double default_microseconds;
@@ -62,8 +65,8 @@ class TunedPlans {
 
   /// Keeps the plan that it already has for the shape, if any.
   void add(const TunedPlan& plan) {
-    detail::require(plan.level == plan.shape.level || (plan.level == Level::kFp && plan.shape.may_be_exact()),
-                    "a plan for ", to_string(plan.shape.level), " cannot use ", to_string(plan.level));
+    detail::require(plan.shape.allows(plan.level), "a plan for ", to_string(plan.shape.level), " cannot use ",
+                    to_string(plan.level));
     plans_.emplace(key_of(plan.dtype, plan.shape), plan);
   }
 

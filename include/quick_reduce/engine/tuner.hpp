@@ -15,8 +15,8 @@ struct TuneReport {
 };
 
 /// Adds a plan to `plans` for each shape that has none, on tensors of `T`. Order and repeats among the shapes
-/// do not matter. A plan uses the shape's level or FP, and is kept only if its output was right and it beat
-/// the default.
+/// do not matter. A plan loses no more than the shape's level, and is kept only if its output was right and
+/// it beat the default.
 ///
 /// Every rank calls it, each from a thread of its own, and it succeeds or throws on all. It allocates tensors
 /// for one shape at a time and waits for `stream`, so it cannot be captured.
