@@ -1,5 +1,6 @@
 // Four ranks of one machine, which are told that they are on several nodes.
 #include <quick_reduce/engine/multi_node.hpp>
+#include <quick_reduce/engine/tuner.hpp>
 
 #include "network.hpp"
 #include "threads.hpp"
@@ -181,6 +182,21 @@ TEST_CASE("by default, the ranks of a machine are one node") {
   });
 }
 
+TEST_CASE("a node's group can be tuned, whether its ranks are threads or processes") {
+  as_each_member([](const Member& member) {
+    Site<T> site(member, "aaaa");
+    const qr::Shape shape{qr::Operation::kAllReduce, 3000, Level::kFp, {}};
+    qr::TunedPlans plans;
+    CHECK(qr::tune<T>(site.group.local(), member.all_gather, {shape}, site.stream(), plans).measured == 1);
+    CHECK(qr::detail::first_dissenter(member.all_gather, kMembers, plans.digest()) == 0);
+    const auto [level, options] = plans.choose(qr::Dtype::kBf16, shape);
+    site.input.write(std::vector(shape.count, qr::from_float<T>(2)), site.stream());
+    site.start(shape.count, level, options);
+    CHECK(common::same_bits(site.finish(site.output, shape.count),
+                            std::vector(shape.count, qr::from_float<T>(8))));
+  });
+}
+
 TEST_CASE("calls on different streams and in graphs share the scratch memory safely") {
   as_each_member([](const Member& member) {
     const auto other = qr::arch::make_stream();
@@ -305,7 +321,7 @@ TEST_CASE("a failure within one node reaches the other") {
 TEST_CASE("a node that never comes is a timeout") {
   as_each_member([](const Member& member) {
     qr::MultiNodeConfig config = config_for(member, "abab");
-    config.local.timeout = seconds(kOnGpu ? 5 : 1);
+    config.local.timeout = seconds(kOnGpu ? 5 : 2);
     Site<T> site(member, config);
     const qr::Error error = member.rank % 2 == 0 ? site.failure(1000) : qr::Error(ErrorCode::kAborted, "");
     check_failure(member, error, ErrorCode::kTimeout, "node 0 timed out waiting for another node");
@@ -321,6 +337,7 @@ TEST_CASE("abort, from any thread, ends a wait for another node") {
       site.group.abort();
     });
     CHECK(site.failure(1000).code() == ErrorCode::kAborted);
+    aborted.wait();
   });
 }
 

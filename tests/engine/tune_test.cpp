@@ -114,12 +114,13 @@ TEST_CASE("the search, on made-up times") {
 
   SUBCASE("climbs to the fastest launch shape") {
     shape.options.pin_codec = true;
-    const int blocks =
-        4 * qr::plan<T>(view, shape.operation, shape.count, shape.level, shape.options).schedule.blocks;
+    const int tile =
+        4 * qr::plan<T>(view, shape.operation, shape.count, shape.level, shape.options).schedule.tile;
     const qr::TunedPlan plan = search(view, shape, [&](const qr::Choice& choice) {
-      return choice.options.schedule ? 10.0 + std::abs(choice.options.schedule->blocks - blocks) : 100.0;
+      const auto& schedule = choice.options.schedule;
+      return schedule ? 10 + std::abs(std::log2(1.0 * schedule->tile / tile)) : 100;
     });
-    CHECK(schedule_of(plan.choice().options).blocks == blocks);
+    CHECK(schedule_of(plan.choice().options).tile == tile);
     CHECK(plan.microseconds == 10);
     CHECK(plan.default_microseconds == 100);
   }

@@ -19,7 +19,7 @@ std::vector<Value> gather(const AllGather& all_gather, int world, const Value& m
 
 inline std::vector<std::string> gather_text(const AllGather& all_gather, int world, std::string mine) {
   const auto sizes = gather(all_gather, world, mine.size());
-  const std::size_t longest = max<std::size_t>(*std::max_element(sizes.begin(), sizes.end()), 1);
+  const auto longest = max<std::size_t>(*std::max_element(sizes.begin(), sizes.end()), 1);
   std::string all(longest * world, '\0');
   mine.resize(longest);
   all_gather(mine.data(), all.data(), longest);

@@ -40,10 +40,7 @@ class MpiSum {
   ~MpiSum() {
     if (aborted_) {
       tell_peers();
-      static auto* const kAbandoned = new std::vector<Buffers>;
-      static std::mutex mutex;
-      const std::scoped_lock lock(mutex);
-      kAbandoned->push_back(std::move(buffers_));
+      abandon(std::move(buffers_));
     } else if (is_running()) {
       MPI_Comm_free(&peers_);
     }
@@ -80,6 +77,14 @@ class MpiSum {
  private:
   enum Tag : int { kData, kGivenUp };
   using Buffers = std::array<std::vector<std::byte>, 2>;
+
+  /// Keeps them for good: MPI may still touch them while the program exits.
+  static void abandon(Buffers buffers) {
+    static auto* const kAbandoned = new std::vector<Buffers>;
+    static std::mutex mutex;
+    const std::scoped_lock lock(mutex);
+    kAbandoned->push_back(std::move(buffers));
+  }
 
   static bool is_running() {
     int finalized = 0;

@@ -28,7 +28,8 @@ class MultiNode {
             const MultiNodeConfig& config = {})
       : layout_(find_nodes(rank, world, all_gather, config.node)), parts_(std::make_unique<Parts>()) {
     detail::on_all_ranks_gathering(all_gather, world, [&](const AllGather& everyone) {
-      parts_->local.emplace(layout_.local_rank, layout_.node_size(), among_mates(everyone), config.local);
+      parts_->local = std::make_unique<Communicator>(layout_.local_rank, layout_.node_size(),
+                                                     among_mates(everyone), config.local);
     });
     if (layout_.nodes() == 1) return;
 
@@ -43,7 +44,7 @@ class MultiNode {
       detail::require(config.scratch_bytes >= 1U << 10U && config.scratch_bytes <= 1U << 30U,
                       "config.scratch_bytes must be 1 KiB to 1 GiB, not ", config.scratch_bytes);
       detail::require(dissenter == 0, "config.scratch_bytes differs between ranks 0 and ", dissenter);
-      parts_->bridge.emplace(view, layout_, config.scratch_bytes);
+      parts_->bridge = std::make_unique<detail::Bridge>(view, layout_, config.scratch_bytes);
     });
     detail::on_all_ranks_gathering(all_gather, world, [&](const AllGather& everyone) {
       bridge()->connect(connect(layout_, everyone), config.local.timeout);
@@ -76,9 +77,7 @@ class MultiNode {
   [[nodiscard]] const NodeLayout& layout() const { return layout_; }
 
   /// The group of this rank's node.
-  [[nodiscard]] Communicator& local() const {
-    return *parts().local;
-  }  // NOLINT(bugprone-unchecked-optional-access)
+  [[nodiscard]] Communicator& local() const { return *parts().local; }
 
   /// Throws the error of the first call that failed, without waiting for the device. Any thread may call it.
   void check() const {
@@ -97,7 +96,7 @@ class MultiNode {
 
   /// Ends the waits of this rank and its peers. The group cannot be used again. Any thread may call it.
   void abort() const noexcept {
-    if (!parts_ || !parts_->local) return;
+    if (!parts_) return;
     parts_->local->abort();
     if (parts_->bridge) parts_->bridge->give_up(ErrorCode::kAborted, layout_.node);
   }
@@ -118,8 +117,8 @@ class MultiNode {
       if (bridge) bridge->stop_watching();
     }
 
-    std::optional<detail::Bridge> bridge;
-    std::optional<Communicator> local;
+    std::unique_ptr<detail::Bridge> bridge;
+    std::unique_ptr<Communicator> local;
   };
 
   [[nodiscard]] Parts& parts() const {
@@ -128,10 +127,7 @@ class MultiNode {
   }
 
   /// Null on a single node.
-  [[nodiscard]] detail::Bridge* bridge() const {
-    auto& bridge = parts().bridge;
-    return bridge ? &*bridge : nullptr;
-  }
+  [[nodiscard]] detail::Bridge* bridge() const { return parts().bridge.get(); }
 
   /// All nodes gather at once, and each keeps its own ranks' bytes.
   [[nodiscard]] AllGather among_mates(const AllGather& everyone) const {
@@ -160,7 +156,7 @@ class MultiNode {
       detail::check_tensors(view, {Operation::kAllReduce, count, options}, input, output, sizeof(T),
                             !captured);
     } catch (const Error&) {
-      view.log->take_turn(stream);
+      const detail::NextCall refused(view, stream);
       throw;
     }
     return captured ? 0 : calls_;

@@ -28,10 +28,10 @@ class PlanSearch {
     for (const Level level : levels()) {
       for (const Schedule& schedule : seeds(level)) attempt(level, schedule, starts);
     }
-    std::stable_sort(starts.begin(), starts.end(), is_faster);
+    const auto fastest = std::min_element(starts.begin(), starts.end(), is_faster);
     std::vector<TunedPlan> peaks;
     for (const TunedPlan& start : starts) {
-      if (start.microseconds <= kPromising * starts[0].microseconds) peaks.push_back(climb(start));
+      if (start.microseconds <= kPromising * fastest->microseconds) peaks.push_back(climb(start));
     }
     if (peaks.empty()) return default_plan(time_default());
     return duel(*std::min_element(peaks.begin(), peaks.end(), is_faster));

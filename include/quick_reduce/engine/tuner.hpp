@@ -51,8 +51,9 @@ TuneReport tune(Communicator& communicator, const AllGather& all_gather, const s
       continue;
     }
     const Shape& shape = entry.second;
-    std::optional<detail::Trial<T>> trial;
-    on_all_ranks([&] { trial.emplace(communicator, all_gather, shape, stream); });
+    std::unique_ptr<detail::Trial<T>> trial;
+    on_all_ranks(
+        [&] { trial = std::make_unique<detail::Trial<T>>(communicator, all_gather, shape, stream); });
     detail::PlanSearch<T> search(communicator.view(), shape, std::ref(*trial));
     plans.add(search.run());
     on_all_ranks([&] { trial.reset(); });
