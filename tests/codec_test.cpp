@@ -11,8 +11,8 @@ struct Case {
   using Codec = qr::CodecFor<Named, T, Cast>;
   using Block = qr::Values<T, 32>;
   using Packet = qr::Packet<Codec::kBytes>;
-  static constexpr int kBits = (Codec::kBytes - 2) / 4;
-  static constexpr bool kRotates = std::is_same_v<Named, qr::AccurateInt<kBits>>;
+  [[maybe_unused]] static constexpr int kBits = (Codec::kBytes - 2) / 4;
+  [[maybe_unused]] static constexpr bool kRotates = std::is_same_v<Named, qr::AccurateInt<kBits>>;
 
   static qr::Values<float, 32> round_trip(const Block& block) { return Codec::decode(Codec::encode(block)); }
 
