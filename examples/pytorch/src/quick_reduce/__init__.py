@@ -1,0 +1,26 @@
+"""All-reduce between the GPUs of a node, with compression on the wire, for PyTorch.
+
+`QuickAllReduce` replaces vLLM's class of that name, and `Communicator` offers all the collectives. Importing
+the package also registers the operators of `torch.ops.quick_reduce`.
+"""
+
+import torch  # noqa: F401  First, so that the native module shares the GPU runtime that torch loads.
+
+from ._communicator import Communicator, TuneReport
+from ._device import BACKEND, DEVICE_TYPE
+from ._errors import ArgumentError, Error, ErrorCode
+from ._rank import LEVELS
+from ._vllm import QuickAllReduce, QuickReduceRegime
+
+__all__ = [
+    "BACKEND",
+    "DEVICE_TYPE",
+    "LEVELS",
+    "ArgumentError",
+    "Communicator",
+    "Error",
+    "ErrorCode",
+    "QuickAllReduce",
+    "QuickReduceRegime",
+    "TuneReport",
+]

@@ -1,0 +1,50 @@
+"""The devices that this build has kernels for, and their streams."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+
+import torch
+
+import quick_reduce._native as native
+
+BACKEND: str = native.BACKEND.lower()
+DEVICE_TYPE = "cpu" if BACKEND == "host" else "cuda"  # As torch names AMD's GPUs too.
+
+if BACKEND != "host" and not getattr(torch.version, BACKEND):
+    raise ImportError(
+        f"quick_reduce was built for {BACKEND}, but torch {torch.__version__} was not: reinstall it"
+    )
+
+# torch.cuda.current_stream() would take longer than all the rest of a call.
+current_stream: Callable[[int], int] = (
+    (lambda _: 0) if BACKEND == "host" else torch._C._cuda_getCurrentRawStream
+)
+
+
+def on_stream(stream: int, device: torch.device) -> AbstractContextManager[None]:
+    """Makes one of the library's streams torch's current one."""
+    if BACKEND == "host" or stream == current_stream(device.index):
+        return nullcontext()
+    scope: AbstractContextManager[None] = torch.cuda.stream(torch.cuda.ExternalStream(stream, device))
+    return scope
+
+
+def is_capturing() -> bool:
+    return BACKEND != "host" and torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
+def resolve(device: int | str | torch.device | None) -> torch.device:
+    """The device as its tensors name it. By default it is the current one of this build's type."""
+    if device is None or isinstance(device, int):
+        device = torch.device(DEVICE_TYPE, device)
+    named = torch.device(device)
+    if named.type == "cuda" and named.index is None:
+        return torch.device("cuda", torch.cuda.current_device())
+    return torch.device("cpu") if named.type == "cpu" else named
+
+
+def lacks_kernels(device: torch.device) -> str | None:
+    """Why this build cannot serve `device`, if it cannot."""
+    return (
+        None if device.type == DEVICE_TYPE else f"this build is for {DEVICE_TYPE} tensors, not for {device}"
+    )

@@ -1,0 +1,235 @@
+"""A rank at the level of tensors: it checks them, and hands their addresses to the native module.
+
+Operators can take only plain values, so every rank has a number by which they find it.
+"""
+
+import atexit
+import contextlib
+import functools
+import itertools
+
+import torch
+
+import quick_reduce._native as native
+
+from ._device import current_stream, is_capturing
+from ._errors import Error, refusal
+from ._group import DTYPES, Group
+from ._unfused import unfused_rms_norm
+
+LEVELS: tuple[str, ...] = tuple(native.Level.__members__)
+FP8_FORMATS = {
+    torch.float8_e4m3fn: native.Rank.Fp8Format.E4M3,
+    torch.float8_e4m3fnuz: native.Rank.Fp8Format.E4M3_FNUZ,
+}
+ALL_REDUCE = native.Operation.all_reduce
+REDUCE_SCATTER = native.Operation.reduce_scatter
+ALL_GATHER = native.Operation.all_gather
+
+parse_level = functools.cache(native.parse_level)
+
+_ranks: dict[int, "Rank"] = {}
+_closing: list[native.Rank] = []
+_handles = itertools.count(1)
+
+
+def memory_order(tensor: torch.Tensor) -> list[int]:
+    """The order of dimensions in which the tensor is contiguous, if it has neither gaps nor overlaps."""
+    return sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
+
+
+class Rank:
+    """What `kernels` cannot take goes to `group`, or is refused if there is none."""
+
+    def __init__(
+        self, kernels: native.Rank | None, world: int, device: torch.device, group: Group | None = None
+    ) -> None:
+        self.kernels = kernels
+        self.world = world
+        self.device = device
+        self.index = device.index or 0
+        self.group = group
+        self.settings: native.Settings = None  # QuickAllReduce's.
+        self.served: tuple[str, ...] = ()
+        if kernels is not None:
+            within_node = (
+                () if kernels.spans_nodes() else ("reduce_scatter", "all_gather", "all_reduce_rms_norm")
+            )
+            self.served = ("all_reduce", *within_node)
+        self.handle = next(_handles)
+        _ranks[self.handle] = self
+
+    def collective(
+        self, operation: native.Operation, inp: torch.Tensor, out: torch.Tensor, name: str
+    ) -> None:
+        try:
+            level = parse_level(name)
+            count = inp.numel()
+            self._check("input", inp, inp.dtype, count)
+            if operation is REDUCE_SCATTER:
+                if inp.dim() == 0 or len(inp) % self.world:
+                    raise refusal(
+                        f"the first dimension of {list(inp.shape)} is not a multiple of {self.world}"
+                    )
+                count //= self.world
+            self._check("out", out, inp.dtype, count * self.world if operation is ALL_GATHER else count)
+        except Exception:
+            self.forfeit()
+            raise
+        dtype = DTYPES.get(inp.dtype)
+        if self.kernels is not None and dtype is not None and operation._name_ in self.served:
+            stream = current_stream(self.index)
+            self.kernels.collective(
+                operation, dtype, inp.data_ptr(), out.data_ptr(), count, level, False, False, stream
+            )
+        else:
+            self._way_out().collective(operation, inp, out)
+
+    def vllm_all_reduce(
+        self, inp: torch.Tensor, out: torch.Tensor, regime: int | None = None, cast: bool = False
+    ) -> None:
+        """Takes any dense layout, the same for both tensors. Without a `regime`, the settings decide."""
+        try:
+            dtype = DTYPES.get(inp.dtype)
+            if dtype is None:
+                raise refusal(f"input must be float16, bfloat16 or float32, not {inp.dtype}")
+            if out.shape != inp.shape:
+                raise refusal(f"out must have the input's shape {list(inp.shape)}, not {list(out.shape)}")
+            if not inp.is_contiguous():
+                order = memory_order(inp)
+                inp, out = inp.permute(order), out.permute(order)
+            count = inp.numel()
+            self._check("input", inp, inp.dtype, count, "dense")
+            self._check("out", out, inp.dtype, count, "laid out like the input")
+            if regime is None:
+                level, pin_codec, cast = self.settings.decide(self.world, dtype, inp.nbytes)
+            elif (level := native.vllm_level_of(regime)) is None:
+                raise refusal("level must not be NONE")
+            else:
+                pin_codec = True
+        except Exception:
+            self.forfeit()
+            raise
+        assert self.kernels is not None
+        stream = current_stream(self.index)
+        self.kernels.collective(
+            ALL_REDUCE, dtype, inp.data_ptr(), out.data_ptr(), count, level, pin_codec, cast, stream
+        )
+
+    def rms_norm(
+        self,
+        inp: torch.Tensor,
+        residual: torch.Tensor,
+        weight: torch.Tensor,
+        eps: float,
+        new_residual: torch.Tensor,
+        out: torch.Tensor,
+        scales: torch.Tensor | None,
+        name: str,
+    ) -> None:
+        """With `scales`, `out` is FP8."""
+        try:
+            level = parse_level(name)
+            dtype, count, hidden = inp.dtype, inp.numel(), inp.size(-1) if inp.dim() else 0
+            if hidden == 0 or not dtype.is_floating_point:
+                raise refusal(f"input must be rows of floating-point values, not {dtype} {list(inp.shape)}")
+            if not 0 <= eps < float("inf"):
+                raise refusal(f"eps must be finite and not negative, not {eps}")
+            if scales is not None and out.dtype not in FP8_FORMATS:
+                raise refusal(f"the FP8 type must be float8_e4m3fn or float8_e4m3fnuz, not {out.dtype}")
+            self._check("input", inp, dtype, count)
+            self._check("residual", residual, dtype, count)
+            self._check("weight", weight, dtype, hidden)
+            self._check("new_residual", new_residual, dtype, count)
+            self._check("out", out, dtype if scales is None else out.dtype, count)
+            if scales is not None:
+                self._check("scales", scales, torch.float32, count // hidden)
+        except Exception:
+            self.forfeit()
+            raise
+        fused = "all_reduce_rms_norm" in self.served and hidden <= native.Rank.MAX_HIDDEN
+        if self.kernels is not None and fused and dtype in DTYPES:
+            self.kernels.rms_norm(
+                DTYPES[dtype],
+                count // hidden,
+                hidden,
+                inp.data_ptr(),
+                residual.data_ptr(),
+                weight.data_ptr(),
+                eps,
+                new_residual.data_ptr(),
+                out.data_ptr(),
+                None if scales is None else FP8_FORMATS[out.dtype],
+                0 if scales is None else scales.data_ptr(),
+                level,
+                current_stream(self.index),
+            )
+        else:
+            sums = torch.empty_like(inp)
+            self.collective(ALL_REDUCE, inp, sums, name)
+            unfused_rms_norm(sums, residual, weight, eps, new_residual, out, scales)
+
+    def completed_calls(self) -> int:
+        return 0 if self.kernels is None else int(self.kernels.completed_calls(current_stream(self.index)))
+
+    def forfeit(self) -> None:
+        """For a refused call: peers that made theirs then get an error, not the next call's data."""
+        if self.kernels is not None:
+            with contextlib.suppress(Error):
+                # The library counts the calls that it refuses, and it refuses null tensors.
+                level, stream = native.Level.FP, current_stream(self.index)
+                self.kernels.collective(ALL_REDUCE, native.Dtype.FP32, 0, 0, 1, level, False, False, stream)
+
+    def _way_out(self) -> Group:
+        if self.group is None:
+            raise refusal("the kernels cannot take this call, and there is no process group to pass it to")
+        return self.group
+
+    def _check(
+        self, name: str, tensor: torch.Tensor, dtype: torch.dtype, count: int, layout: str = "contiguous"
+    ) -> None:
+        if tensor.device != self.device:
+            raise refusal(
+                f"{name} must be on the communicator's device, {self.device}, not on {tensor.device}"
+            )
+        if tensor.dtype is not dtype:
+            raise refusal(f"{name} must be {dtype}, not {tensor.dtype}")
+        if tensor.numel() != count:
+            raise refusal(f"{name} must have {count} values, not {tensor.numel()}")
+        if not tensor.is_contiguous():
+            raise refusal(f"{name} must be {layout}")
+
+
+def find(handle: int) -> Rank:
+    try:
+        return _ranks[handle]
+    except KeyError:
+        raise refusal("the communicator has been closed, or the handle is not one") from None
+
+
+def check(handle: int) -> None:
+    if (kernels := find(handle).kernels) is not None:
+        kernels.check()
+
+
+def abort(handle: int) -> None:
+    if (rank := _ranks.get(handle)) is not None and rank.kernels is not None:
+        rank.kernels.abort()
+
+
+def close(handle: int) -> None:
+    """It is not collective, uses no process group, and may be repeated."""
+    if (rank := _ranks.pop(handle, None)) is not None:
+        rank.group = None
+        if rank.kernels is not None:
+            _closing.append(rank.kernels)
+    # Closing would spoil a capture, during which the garbage collector may well run. The next close does it.
+    while _closing and not is_capturing():
+        _closing.pop().close()
+
+
+@atexit.register
+def _close_all() -> None:
+    """While the interpreter and the GPU runtime are still whole."""
+    for handle in [*_ranks, 0]:
+        close(handle)

@@ -1,0 +1,207 @@
+"""A stand-in for vLLM's class QuickAllReduce."""
+
+import enum
+import functools
+import warnings
+import weakref
+from typing import Any, ClassVar
+
+import torch
+import torch.distributed as dist
+from torch.compiler import is_compiling
+
+import quick_reduce._native as native
+
+from . import _rank
+from ._device import lacks_kernels, resolve
+from ._errors import ArgumentError, Error, ErrorCode, refusal
+from ._group import DTYPES, Group
+from ._operators import ops
+from ._rank import Rank, find, memory_order, parse_level
+
+QuickReduceRegime: Any = enum.Enum(  # type: ignore[misc]
+    "QuickReduceRegime", native.VLLM_REGIMES, start=0, module="quick_reduce"
+)
+
+_DTYPES = [dtype for dtype in DTYPES if native.vllm_supports_dtype(DTYPES[dtype])]
+_SETTINGS = "is_native", "level", "cast", "max_bytes", "min_bytes", "quantization_min_bytes"
+_NONE = "the level is NONE"
+
+
+def _is_dense(tensor: torch.Tensor) -> bool:
+    """vLLM's rule, less the tensors that meet it only because their overlaps make up for their gaps."""
+    if tensor.is_contiguous():
+        return True
+    storage = tensor.untyped_storage().nbytes() - tensor.storage_offset() * tensor.itemsize
+    fills_storage = native.vllm_is_dense(False, tensor.nbytes, storage)
+    return bool(fills_storage and tensor.permute(memory_order(tensor)).is_contiguous())
+
+
+class QuickAllReduce:
+    """One rank of `group`, on `device`, set up by the VLLM_ROCM_QUICK_REDUCE_* variables.
+
+    `policy` is "vllm" for vLLM's decisions, or "native" to take every size on every back end. It defaults to
+    QUICK_REDUCE_POLICY, or else "vllm". A group that cannot be served sets `disabled` on all its ranks, and
+    `disabled_reason`.
+    """
+
+    _SUPPORTED_WORLD_SIZES: ClassVar[list[int]] = native.VLLM_WORLD_SIZES
+    _SUPPORTED_DTYPES: ClassVar[list[torch.dtype]] = _DTYPES
+    _QR_MIN_SIZE: ClassVar[dict[tuple[torch.dtype, int], list[int]]] = {
+        (dtype, world): native.vllm_min_sizes(DTYPES[dtype], world)
+        for dtype in _DTYPES
+        for world in native.VLLM_WORLD_SIZES
+    }
+
+    # vLLM's tests make objects without __init__.
+    disabled = True
+    disabled_reason: str | None = None
+    world_size = 0
+    _handle = 0
+
+    def __init__(
+        self, group: dist.ProcessGroup | None, device: int | str | torch.device, *, policy: str | None = None
+    ) -> None:
+        self.group = group
+        self.device = resolve(device)
+        members = Group(group, self.device)
+        self.rank, self.world_size = members.rank, members.world
+        self.disabled_reason = self._find_refusal(members, policy) or self._connect(members)
+        self.disabled = self.disabled_reason is not None
+        self._update_sizes()
+        if self.disabled_reason not in (None, _NONE):
+            warnings.warn(f"QuickAllReduce is disabled: {self.disabled_reason}", RuntimeWarning, stacklevel=2)
+
+    def _find_refusal(self, members: Group, policy: str | None) -> str | None:
+        """The same on all ranks, whatever their environments: one that went on alone would wait for ever."""
+        try:
+            self._settings = native.read_settings(policy)
+            problem = self._settings.level and lacks_kernels(self.device)
+        except ArgumentError as error:
+            problem = str(error)
+        settings = [str(getattr(self._settings, name)) for name in _SETTINGS]
+        problems, views, architectures = zip(
+            *members.gather((problem, settings, self._rocm_arch_available())), strict=True
+        )
+        if any(problems):
+            return str(next(filter(None, problems)))
+        for rank, view in enumerate(views):
+            for name, theirs, first in zip(_SETTINGS, view, views[0], strict=True):
+                if theirs != first:
+                    return (
+                        f"the ranks' settings differ: {name} is {first} on rank 0 and {theirs} on rank {rank}"
+                    )
+        if self._settings.level is None:
+            return _NONE
+        surveyed = native.survey(self.rank, self.world_size, self.device.index or 0, members.gather_bytes)
+        if all(architectures):  # As in vLLM, that method has the last word.
+            surveyed.architecture = "gfx94"
+        reason: str | None = self._settings.group_refusal(surveyed)
+        return reason
+
+    def _connect(self, members: Group) -> str | None:
+        try:
+            rank = Rank(members.join(native.Config()), self.world_size, self.device)
+        except Error as error:
+            if error.code is not ErrorCode.SETUP:  # Only that is sure to reach every rank.
+                raise
+            return str(error)
+        rank.settings, self._handle = self._settings, rank.handle
+        weakref.finalize(self, _rank.close, rank.handle)
+        return None
+
+    def _rocm_arch_available(self) -> bool:
+        try:
+            index = getattr(getattr(self, "device", None), "index", 0)
+            return bool(
+                native.vllm_supports_architecture(torch.cuda.get_device_properties(index).gcnArchName)
+            )
+        except Exception:  # However the probe fails.
+            return False
+
+    @functools.cached_property
+    def _settings(self) -> native.Settings:
+        return native.Settings()
+
+    def _update_sizes(self) -> None:
+        """The rule as bounds, since torch.compile may know a size only as a symbol."""
+        if self._handle:
+            self._sizes = {
+                dtype: self._settings.sizes_taken(self.world_size, DTYPES[dtype]) for dtype in DTYPES
+            }
+
+    @property
+    def qr_quant_level(self) -> Any:
+        """A QuickReduceRegime, or the name of a level that vLLM has no number for."""
+        name = getattr(self._settings.level, "name", "NONE")
+        return QuickReduceRegime.__members__.get(name, name)
+
+    @qr_quant_level.setter
+    def qr_quant_level(self, level: enum.Enum | str) -> None:
+        name = level if isinstance(level, str) else level.name
+        self._settings.level = None if name.strip().upper() == "NONE" else parse_level(name)
+        self._update_sizes()
+
+    @property
+    def use_fp16_kernels(self) -> bool:
+        return bool(self._settings.cast)
+
+    @use_fp16_kernels.setter
+    def use_fp16_kernels(self, cast: bool) -> None:
+        self._settings.cast = bool(cast)
+        self._update_sizes()
+
+    @property
+    def qr_max_size(self) -> int:
+        return int(self._settings.max_bytes)
+
+    @qr_max_size.setter
+    def qr_max_size(self, size: int) -> None:
+        self._settings.max_bytes = size
+        self._update_sizes()
+
+    def refusal(self, inp: torch.Tensor) -> str | None:
+        """Why `should_quick_allreduce` says no, if it does."""
+        if self.disabled:
+            return self.disabled_reason or "the communicator is disabled"
+        dtype = DTYPES.get(inp.dtype, native.Dtype.OTHER)
+        reason: str | None = self._settings.message_refusal(
+            self.world_size, dtype, inp.nbytes, _is_dense(inp)
+        )
+        return reason
+
+    def should_quick_allreduce(self, inp: torch.Tensor) -> bool:
+        if not is_compiling():
+            return self.refusal(inp) is None
+        if self.disabled or inp.dtype not in self._sizes or not inp.is_contiguous():
+            return False
+        least, most, multiple = self._sizes[inp.dtype]
+        size = inp.numel() * inp.element_size()
+        return bool(least <= size <= most and size % multiple == 0)
+
+    def quick_all_reduce(self, inp: torch.Tensor, *, out: torch.Tensor | None = None) -> torch.Tensor:
+        """The sum of all ranks' `inp`, which must be laid out alike on all of them. `out` may be `inp`."""
+        if not self._handle:
+            raise refusal(f"QuickAllReduce is disabled: {self.disabled_reason}")
+        if out is None:
+            out = torch.empty_like(inp)
+        if is_compiling():
+            ops.quick_all_reduce(self._handle, inp, out)
+        else:
+            find(self._handle).vllm_all_reduce(inp, out)
+        return out
+
+    def check(self) -> None:
+        """Raises the error of the first call that failed. It does not wait for the device."""
+        if self._handle:
+            _rank.check(self._handle)
+
+    def completed_calls(self) -> int:
+        """How many collectives our kernels have finished, by the device's count. It waits for the stream."""
+        return find(self._handle).completed_calls() if self._handle else 0
+
+    def close(self) -> None:
+        """It is not collective and may be repeated, also once the process group is gone."""
+        if self._handle:
+            _rank.close(self._handle)
+            self._handle, self.disabled, self.disabled_reason = 0, True, "it has been closed"
