@@ -19,7 +19,7 @@ from ._device import current_stream, lacks_kernels, resolve
 from ._errors import Error, ErrorCode, refusal
 from ._group import DTYPES, Group
 from ._operators import ops
-from ._rank import ALL_GATHER, ALL_REDUCE, REDUCE_SCATTER, Rank, find, parse_level
+from ._rank import ALL_GATHER, ALL_REDUCE, METHODS, REDUCE_SCATTER, Rank, find, parse_level
 
 _COLLECTIVES = tuple(native.Operation.__members__)
 _MAX_HIDDEN: int = native.Rank.MAX_HIDDEN
@@ -79,14 +79,13 @@ class Communicator:
 
     def supports(self, tensor: torch.Tensor, operation: str = "all_reduce") -> bool:
         """Whether our kernels would run the method of that name. Like tensors get one answer on all ranks."""
+        if operation not in METHODS:
+            raise refusal(f"operation must be one of {METHODS}, not {operation!r}")
+        fits = True
         if operation == "all_reduce_rms_norm":
             fits = tensor.dim() > 0 and 0 < tensor.shape[-1] <= _MAX_HIDDEN
-        elif operation in _COLLECTIVES:
-            fits = operation != "reduce_scatter" or (tensor.dim() > 0 and len(tensor) % self.world_size == 0)
-        else:
-            raise refusal(
-                f"operation must be all_reduce_rms_norm or one of {_COLLECTIVES}, not {operation!r}"
-            )
+        elif operation == "reduce_scatter":
+            fits = tensor.dim() > 0 and tensor.shape[0] % self.world_size == 0
         takes = tensor.dtype in DTYPES and tensor.device == self.device and tensor.is_contiguous()
         return bool(operation in self._served and takes and fits)
 

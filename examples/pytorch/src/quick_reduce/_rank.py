@@ -25,8 +25,10 @@ FP8_FORMATS = {
 ALL_REDUCE = native.Operation.all_reduce
 REDUCE_SCATTER = native.Operation.reduce_scatter
 ALL_GATHER = native.Operation.all_gather
+METHODS = (*native.Operation.__members__, "all_reduce_rms_norm")
 
 parse_level = functools.cache(native.parse_level)
+_level_of = functools.cache(native.vllm_level_of)
 
 _ranks: dict[int, "Rank"] = {}
 _closing: list[native.Rank] = []
@@ -50,12 +52,9 @@ class Rank:
         self.index = device.index or 0
         self.group = group
         self.settings: native.Settings = None  # QuickAllReduce's.
-        self.served: tuple[str, ...] = ()
+        self.served: tuple[str, ...] = ()  # The methods whose kernels serve this group.
         if kernels is not None:
-            within_node = (
-                () if kernels.spans_nodes() else ("reduce_scatter", "all_gather", "all_reduce_rms_norm")
-            )
-            self.served = ("all_reduce", *within_node)
+            self.served = ("all_reduce",) if kernels.spans_nodes() else METHODS
         self.handle = next(_handles)
         _ranks[self.handle] = self
 
@@ -90,20 +89,20 @@ class Rank:
     ) -> None:
         """Takes any dense layout, the same for both tensors. Without a `regime`, the settings decide."""
         try:
-            dtype = DTYPES.get(inp.dtype)
-            if dtype is None:
-                raise refusal(f"input must be float16, bfloat16 or float32, not {inp.dtype}")
-            if out.shape != inp.shape:
-                raise refusal(f"out must have the input's shape {list(inp.shape)}, not {list(out.shape)}")
-            if not inp.is_contiguous():
-                order = memory_order(inp)
-                inp, out = inp.permute(order), out.permute(order)
-            count = inp.numel()
-            self._check("input", inp, inp.dtype, count, "dense")
-            self._check("out", out, inp.dtype, count, "laid out like the input")
+            # The usual case in one test: torch's dispatcher has already spent half of a call's host time.
+            dtype = DTYPES.get(element := inp.dtype)
+            if not (
+                dtype is not None
+                and out.dtype is element
+                and inp.device == out.device == self.device
+                and inp.is_contiguous()
+                and out.is_contiguous()
+                and inp.shape == out.shape
+            ):
+                self._check_dense(inp, out)
             if regime is None:
                 level, pin_codec, cast = self.settings.decide(self.world, dtype, inp.nbytes)
-            elif (level := native.vllm_level_of(regime)) is None:
+            elif (level := _level_of(regime)) is None:
                 raise refusal("level must not be NONE")
             else:
                 pin_codec = True
@@ -113,7 +112,7 @@ class Rank:
         assert self.kernels is not None
         stream = current_stream(self.index)
         self.kernels.collective(
-            ALL_REDUCE, dtype, inp.data_ptr(), out.data_ptr(), count, level, pin_codec, cast, stream
+            ALL_REDUCE, dtype, inp.data_ptr(), out.data_ptr(), inp.numel(), level, pin_codec, cast, stream
         )
 
     def rms_norm(
@@ -185,6 +184,15 @@ class Rank:
             raise refusal("the kernels cannot take this call, and there is no process group to pass it to")
         return self.group
 
+    def _check_dense(self, inp: torch.Tensor, out: torch.Tensor) -> None:
+        if inp.dtype not in DTYPES:
+            raise refusal(f"input must be float16, bfloat16 or float32, not {inp.dtype}")
+        if out.shape != inp.shape:
+            raise refusal(f"out must have the input's shape {list(inp.shape)}, not {list(out.shape)}")
+        order = memory_order(inp)
+        self._check("input", inp.permute(order), inp.dtype, inp.numel(), "dense")
+        self._check("out", out.permute(order), inp.dtype, inp.numel(), "laid out like the input")
+
     def _check(
         self, name: str, tensor: torch.Tensor, dtype: torch.dtype, count: int, layout: str = "contiguous"
     ) -> None:
@@ -231,5 +239,5 @@ def close(handle: int) -> None:
 @atexit.register
 def _close_all() -> None:
     """While the interpreter and the GPU runtime are still whole."""
-    for handle in [*_ranks, 0]:
+    for handle in [*_ranks, 0]:  # 0 is no handle, but clears what a capture held up.
         close(handle)
