@@ -18,7 +18,7 @@ struct AccurateInt {
   static constexpr int kBytes = Int<Bits>::kBytes;
   static constexpr float kStep = Int<Bits>::kStep;
   /// A rotated block's errors can all meet in one value. Their L2 norm is held below two of Int's steps, and
-  /// the roundings in fp16 add at most 20 x 2^-11.
+  /// the roundings in fp16 add at most 22 x 2^-11.
   static constexpr float kError = 2 * kStep + 0x3p-8F;
 
   template <class T, class Cast, int Wanted>
@@ -37,28 +37,28 @@ struct AccurateInt {
 
     // Of the two rotations, only the one with the smaller step is tried. n points grow a block by sqrt(n).
     detail::mix_words(block);
-    Block mixed = block;
-    detail::mix_lanes(mixed);
     const float half_reach = reach(block);
-    const float whole_reach = reach(mixed);
+    detail::mix_lanes(block);
+    const float whole_reach = reach(block);
     const bool whole = fabsf(whole_reach) < fabsf(half_reach) * kRootOfTwo;
-    const float share = whole ? 1.0F / 32 : 1.0F / 16;
-    const Scale scale = Scale::at_least<Tag::kDroppedBits>((whole ? whole_reach : half_reach) * share *
+    if (!whole) detail::mix_lanes(block);  // Undoes it but for a factor of 2, and saves keeping a copy.
+    const Scale scale = Scale::at_least<Tag::kDroppedBits>((whole ? whole_reach : 2 * half_reach) / 32 *
                                                            plain_scale.denormalizer());
     const float normalized = scale.value() * normalizer;
-    const Rounded rotated = round(pick(whole, mixed, block), arch::reciprocal(normalized) * share);
+    const Rounded rotated = round(block, arch::reciprocal(normalized) / 32);
 
     // In squares of the unrotated step. The margin keeps rounding noise from displacing a block that is
     // exact.
     const float ratio = normalized * plain_inverse;
     const float squared_step = ratio * ratio * (whole ? 32 : 16);
-    const bool rotates = plain_scale.is_within(kRotatable) && scale.is_within(kRotatable) &&
-                         squared_step <= 1 &&
-                         rotated.error * squared_step < fminf(plain.error - 0x1p-6F, kMostSquaredError);
+    const bool gains = rotated.error * squared_step < fminf(plain.error - 0x1p-6F, kMostSquaredError);
+    const bool fits = plain_scale.is_within(kRotatable) && scale.is_within(kRotatable);
+    const bool rotates = gains && fits && squared_step <= 1;
 
-    const Block chosen = pick(rotates, rotated.block, plain.block);
-    return Layout::pack([&](int i) { return Codes::clamp(chosen.words[i]); },
-                        (rotates ? Tag::rotated(scale, whole) : plain_tag).bits());
+    const auto codes = [&](int i) {
+      return Codes::clamp(rotates ? rotated.block.words[i] : plain.block.words[i]);
+    };
+    return Layout::pack(codes, (rotates ? Tag::rotated(scale, whole) : plain_tag).bits());
   }
 
   static QR_HOST_DEVICE Values<float, kValues> decode(const Packet<kBytes>& packet, float weight = 1) {
@@ -107,15 +107,13 @@ struct AccurateInt {
   static QR_HOST_DEVICE Rounded round(const Block& block, float inverse_scale) {
     const u32 factor = arch::narrow_fp16({inverse_scale / kStep, inverse_scale / kStep});
     Block rounded;
-    Block residuals;
+    u32 squares = 0;
     QR_UNROLL
     for (int i = 0; i < kValues / 2; ++i) {
       rounded.words[i] = Codes::round(block.words[i], factor);
-      residuals.words[i] = Codes::residual(block.words[i], factor, rounded.words[i]);
+      const u32 residual = Codes::residual(block.words[i], factor, rounded.words[i]);
+      squares = arch::fma_fp16x2(residual, residual, squares);
     }
-    u32 squares = 0;
-    QR_UNROLL
-    for (const u32 residual : residuals.words.items) squares = arch::fma_fp16x2(residual, residual, squares);
     const Float2 sums = arch::widen_fp16(squares);
     return {rounded, sums.x + sums.y};
   }
@@ -128,13 +126,16 @@ struct AccurateInt {
     const float size = fmaxf(fmaxf(top, -bottom) * kLonger, fminf(top, -bottom) * kShorter);
     return top > -bottom ? -size : size;
   }
-
-  static QR_HOST_DEVICE Block pick(bool first, const Block& a, const Block& b) {
-    Block block;
-    QR_UNROLL
-    for (int i = 0; i < Block::kWords; ++i) block.words[i] = first ? a.words[i] : b.words[i];
-    return block;
-  }
 };
+
+namespace detail {
+
+template <class Codec>
+inline constexpr bool kIsAccurate = false;
+
+template <int Bits, class Tensor>
+inline constexpr bool kIsAccurate<AccurateInt<Bits, Tensor>> = true;
+
+}  // namespace detail
 
 QR_END_NAMESPACE
