@@ -50,7 +50,7 @@ void demonstrate(int world, std::size_t count) {
 
 int main(int argc, char** argv) {
   int world = 4;
-  std::size_t count = 1U << 21U;
+  std::size_t count = 1U << (common::kOnGpu ? 21U : 17U);
   const auto declare = [&](CLI::App& app) {
     app.add_option("--ranks", world, "Number of ranks")
         ->check(CLI::Range(1, qr::kMaxRanks))

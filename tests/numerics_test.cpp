@@ -122,7 +122,10 @@ TEST_CASE("the accurate levels beat the usual scheme, by half on outlier channel
       const double allowed = level == qr::Level::kInt3 ? std::max(share, 0.75) : share;
       const double error =
           common::relative_error(all_reduce(ranks, tensors, level), common::exact_sum(tensors));
-      CHECK(error <= allowed * usual_error(tensors, bits_of(level)));
+      const double usual = usual_error(tensors, bits_of(level));
+      CHECK(error <= allowed * usual);
+      std::printf("%-16s %-5s %.4f against %.4f\n", name, qr::to_string(level), error,
+                  usual);  // For accuracy.md.
       if (distribution == "gaussian" && level == qr::Level::kInt4Accurate)
         CHECK(-20 * std::log10(error) >= 19.6);
     }

@@ -102,8 +102,9 @@ class Experiment:
     def measure(self, ranks: int, all_reduce: AllReduce | None) -> dict[str, float]:
         """Without an all-reduce, of the exact model."""
         self.squared_errors = []
-        for layer in self.layers if all_reduce else []:
-            layer.forward = partial(self.split_forward, layer, ranks, all_reduce)
+        if all_reduce:
+            for layer in self.layers:
+                layer.forward = partial(self.split_forward, layer, ranks, all_reduce)
         divergence = agreements = loss = 0.0
         for window, targets, exact in zip(self.inputs, self.targets, self.exact, strict=True):
             predicted = self.predict(window) if all_reduce else exact
@@ -142,7 +143,9 @@ def evaluate(args: argparse.Namespace) -> None:
     setting = (args.model, hashlib.sha256(text.encode()).hexdigest()[:8], str(args.tokens))
     finished = finished_rows(args.csv)
     rows = [(1, "exact")] + [(ranks, name) for ranks in args.ranks for name in args.codecs or codecs]
-    rows = [(ranks, name) for ranks, name in dict.fromkeys(rows) if (*setting, str(ranks), name) not in finished]
+    rows = [
+        (ranks, name) for ranks, name in dict.fromkeys(rows) if (*setting, str(ranks), name) not in finished
+    ]
     if not rows:
         print(f"{args.csv} already has every row")
         return

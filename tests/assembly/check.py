@@ -59,7 +59,9 @@ def ordering_faults(kernel: Kernel) -> Iterator[str]:
         tensor = re.match(r"global_((load|store)_(dwordx4|u?short)|load_dwordx2)", event)
         if re.match(r"(global|buffer)_(load|store)", event) and not tensor and "sc0 sc1" not in event:
             yield f"no system scope: {event}"
-    if re.search(r"pipelined_kernel<(?!FpCodec)", kernel.name) and not kernel.count(r"global_store_short .* sc0 sc1"):
+    if re.search(r"pipelined_kernel<(?!FpCodec)", kernel.name) and not kernel.count(
+        r"global_store_short .* sc0 sc1"
+    ):
         yield "no system scope on the scales"
     if not kernel.count(r"global_load_dwordx2 .* sc0 sc1"):
         yield "no system scope on the polls"
