@@ -25,6 +25,7 @@ if(MPI_FOUND)
 endif()
 
 add_subdirectory(tutorial)
+add_subdirectory(accuracy)
 
 # A benchmark also times a library of the vendor's if it is there, and is told its name in `macro`.
 function(qr_compare_with program macro name header)

@@ -53,7 +53,7 @@ TEST_CASE("a bad call is refused by name, writes nothing, and leaves the group u
       communicator.all_gather<qr::Fp>(data, data + 512, 8, stream, pinned(qr::Algorithm::kOneShot));
     });
     refused("level", [&] {
-      communicator.all_reduce(data, data, 8, qr::detail::bit_cast<qr::Level>(qr::u8{9}), stream);
+      communicator.all_reduce(data, data, 8, qr::detail::bit_cast<qr::Level>(qr::u8{99}), stream);
     });
     refused("this rank's piece",
             [&] { communicator.reduce_scatter<qr::Fp>(data, data + 8 * (1 - rank), 8, stream); });

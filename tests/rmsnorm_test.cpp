@@ -184,12 +184,12 @@ TEST_CASE("FP is exact for rows of any length, in place or not, at any alignment
 }
 
 TEST_CASE("every protocol and block size, with many steps") {
-  for (const int world : {2, 3}) {
+  for (const int world : {2, 3, 6}) {
     Ranks ranks(world, test_config());
     for (const auto algorithm : kAlgorithms) {
       for (const Shape& shape :
            {Shape{kOnGpu ? 301U : 31U, 40}, Shape{kOnGpu ? 67U : 13U, kOnGpu ? 9001U : 101U, 3, true}}) {
-        for (const int threads : {kOnGpu ? 64 : 2, kOnGpu ? 512 : 6}) {
+        for (const int threads : {kOnGpu ? 64 : 2, kOnGpu ? 512 : 7}) {
           INFO(world, " ranks, ", std::string(qr::to_string(algorithm)), ", ", threads, " threads, hidden ",
                shape.hidden);
           const Inputs<Bf16> inputs(world, shape);
@@ -197,6 +197,24 @@ TEST_CASE("every protocol and block size, with many steps") {
           check_exact(ranks, run_level(ranks, inputs, shape, qr::Level::kFp, options), inputs, shape);
         }
       }
+    }
+  }
+}
+
+TEST_CASE("a row that is split over blocks gets the same bits, call after call") {
+  Ranks ranks(3, test_config());
+  for (const std::size_t offset : {0, 1}) {
+    const Shape shape{1, kOnGpu ? 5000U : 40U, offset, true};
+    Inputs<Bf16> inputs(3, shape);
+    for (const auto algorithm : {qr::Algorithm::kOneShot, qr::Algorithm::kTwoShot}) {
+      std::swap(inputs.parts[0], inputs.residual);
+      inputs.residual[0] = qr::from_float<Bf16>(100);
+      qr::Options split = scheduled(algorithm, kOnGpu ? 256 : 1, 0);
+      split.schedule->blocks = 4;
+      const auto result = run_level(ranks, inputs, shape, qr::Level::kFp, split);
+      check_exact(ranks, result, inputs, shape);
+      const auto whole = scheduled(qr::Algorithm::kPipelined, kOnGpu ? 256 : 1, 0);
+      CHECK(result.same_bits(run_level(ranks, inputs, shape, qr::Level::kFp, whole)));
     }
   }
 }

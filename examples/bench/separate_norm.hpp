@@ -1,5 +1,6 @@
 // The kernel that the fused norm has to beat: residual add and RMSNorm in place, with a block for each row.
-// The row stays in registers, all accesses are 16 bytes and coalesced, and it starts early where it can.
+// The row stays in registers, all accesses are 16 bytes and coalesced, and like the library's kernels it
+// overlaps its launch with its neighbours' where the GPU can.
 #pragma once
 
 #include <quick_reduce/block/rms_norm.hpp>
@@ -60,6 +61,7 @@ QR_KERNEL void QR_LAUNCH_BOUNDS(Depth > 2 ? 512 : 1024, 1)
     residuals[k] = load(norm.residual, row + i);
     weights[k] = load(norm.weight, i);
   });
+  qr::arch::admit_next_kernel();
   qr::Float2 measure{0, 0};
   for_each_vector([&](int k, int i) {
     values[k] = Values::from([&](int j) { return values[k][j] + residuals[k][j]; });

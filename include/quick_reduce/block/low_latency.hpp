@@ -16,8 +16,10 @@ QR_HOST_DEVICE Route low_latency_route(const Layout& layout, const Partition& pa
   return make_route<Codec, T>(0, partition, blocks, lanes, min(threads / lanes, partition.shards()));
 }
 
-template <class Codec, class T, class Known, class Load, class Store>
-QR_DEVICE void run_low_latency(Channel& channel, const Route& route, bool one_shot, Load load, Store store) {
+/// If a thread is known to have only one packet, `head_start(span)` is told of it before anything else.
+template <class Codec, class T, class Known, class Load, class Store, class HeadStart = std::nullptr_t>
+QR_DEVICE void run_low_latency(Channel& channel, const Route& route, bool one_shot, Load load, Store store,
+                               HeadStart head_start = {}) {
   using Span = SpanOf<Codec, T>;
   const Partition partition = Known::kOnePacket ? route.partition.without_rows() : route.partition;
   const Operation operation = one_shot ? Operation::kAllReduce : partition.operation();
@@ -33,6 +35,10 @@ QR_DEVICE void run_low_latency(Channel& channel, const Route& route, bool one_sh
     const bool active = team < route.teams && packet < route.packets;
     const Role role{operation,   one_shot, partition.is_batch_invariant(), active ? distance : kMaxRanks + 1,
                     route.teams, lane};
+    if constexpr (Known::kOnePacket) {
+      const bool loads = active && (distance == channel.world() || operation != Operation::kAllGather);
+      head_start(loads ? partition.input<Span>(shard(channel.peer(distance)), packet) : Span(0, 0));
+    }
     const bool ok = exchange<Codec, T, Known>(
         channel, route.description, role,
         [&](int owner) { return load(partition.input<Span>(shard(owner), packet)); },

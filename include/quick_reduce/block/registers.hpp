@@ -34,38 +34,44 @@ QR_DEVICE int owner(const Channel& channel, int threads = kAllThreads) {
 
 namespace detail {
 
-/// How a block's threads exchange a packet each: they are cut into one piece for each owner.
+/// How a block's threads exchange their packets. They are cut into pieces, and piece p has a packet for each
+/// of the owners p, p + pieces, ...
 struct Deal {
   u64 description;
   Operation operation;
   bool one_shot;
   bool batch_invariant;
+  int pieces;
+  int own_piece;
   int piece;  ///< Its threads.
   int lanes;  ///< How many of them fit into one exchange.
-  Divisor owner_of;
+  Divisor piece_of;
 
   /// For the exchange of the lanes from `first` on. A thread that is not `active` is so on every rank.
-  [[nodiscard]] QR_DEVICE Role role(const Channel& channel, int first, bool active) const {
-    const int nth = owner_of.quotient(channel.place().thread);
-    const int lane = channel.place().thread - nth * piece - first;
-    const int ahead = one_shot ? 0 : nth - channel.rank();
-    const int distance = ahead + (ahead > 0 ? 0 : channel.world());
+  [[nodiscard]] QR_DEVICE Role role(const Channel& channel, int thread, int first, bool active) const {
+    const int nth = piece_of.quotient(thread);
+    const int lane = thread - nth * piece - first;
+    const int distance = one_shot ? channel.world() : nth - own_piece + (nth > own_piece ? 0 : pieces);
     const bool takes_part = active && lane >= 0 && lane < lanes;
-    return {operation, one_shot, batch_invariant, takes_part ? distance : kMaxRanks + 1, kMaxRanks, lane};
+    return {operation, one_shot, batch_invariant, takes_part ? distance : kMaxRanks + 1, pieces, lane};
   }
 };
 
-/// `call` is a hash of whatever else the ranks must agree on.
+/// `call` is a hash of whatever else the ranks must agree on. `depth`, the packets of each thread, divides
+/// the number of ranks.
 template <class Codec, class T>
-QR_HOST_DEVICE Deal make_deal(const Layout& layout, u64 call, Operation operation, bool one_shot,
-                              bool batch_invariant, int blocks, int threads) {
-  const int piece = one_shot ? threads : ceil_div(threads, layout.world);
-  return {hash(kFormatId<Codec, T>, call, operation, one_shot, threads, blocks),
+QR_HOST_DEVICE Deal make_deal(const View& view, u64 call, Operation operation, bool one_shot,
+                              bool batch_invariant, int blocks, int threads, int depth = 1) {
+  const int pieces = view.world() / depth;
+  const int piece = one_shot ? threads : ceil_div(threads, pieces);
+  return {hash(kFormatId<Codec, T>, call, operation, one_shot, threads, blocks, depth),
           operation,
           one_shot,
           batch_invariant,
+          pieces,
+          depth > 1 ? view.rank % pieces : view.rank,
           piece,
-          min(piece, exchange_capacity<Codec>(layout, one_shot)),
+          min(piece, exchange_capacity<Codec>(view.layout, one_shot)),
           Divisor(piece)};
 }
 
@@ -81,8 +87,8 @@ QR_DEVICE bool exchange_all(Channel& channel, Operation operation, bool one_shot
   using Wire = Cheapest<CodecFor<Codec, T, Cast, N>, T, N>;
   using Block = Values<T, Wire::kValues>;
   constexpr int kWords = Values<T, N>::kWords;
-  const Deal deal = make_deal<Wire, T>(channel.view().layout, N, operation, one_shot, false,
-                                       channel.place().blocks, holders(channel, threads));
+  const Deal deal = make_deal<Wire, T>(channel.view(), N, operation, one_shot, false, channel.place().blocks,
+                                       holders(channel, threads));
   QR_UNROLL
   for (int word = 0; word < kWords; word += Block::kWords) {
     Block part{};
@@ -90,8 +96,9 @@ QR_DEVICE bool exchange_all(Channel& channel, Operation operation, bool one_shot
     for (int i = 0; i < min(Block::kWords, kWords - word); ++i) part.words[i] = values.words[word + i];
     QR_NO_UNROLL
     for (int first = 0; first < deal.piece; first += deal.lanes) {
+      const int thread = channel.place().thread;
       exchange<Wire, T, Known<kMaxRanks, true>>(
-          channel, deal.description, deal.role(channel, first, channel.place().thread < threads),
+          channel, deal.description, deal.role(channel, thread, first, thread < threads),
           [&](int) { return part; }, [&](int, const Block& result) { part = result; });
     }
     QR_UNROLL

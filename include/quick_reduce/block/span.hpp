@@ -28,17 +28,17 @@ class Span {
   /// `tensor` needs only the alignment of its elements.
   [[nodiscard]] QR_DEVICE Values load(const T* tensor) const {
     const T* from = tensor + first_;
-    if (QR_RARELY(room_ < N || !is_aligned(from))) {
+    if (QR_RARELY(!is_whole(tensor))) {
       const bool has_margins = arch::kAlignmentMatters && first_ >= kPerVector && room_ >= N + kPerVector;
       return has_margins ? bit_cast<Values>(arch::load_tensor<false, kVectors>(from)) : load_singly(from);
     }
-    return bit_cast<Values>(arch::load_tensor<true, kVectors>(from));
+    return load_whole(from);
   }
 
   QR_DEVICE void store(T* tensor, const Values& values) const {
     T* to = tensor + first_;
     const auto vectors = bit_cast<Array<Vector, kVectors>>(values);
-    if (QR_RARELY(room_ < N || !is_aligned(to))) {
+    if (QR_RARELY(!is_whole(tensor))) {
       arch::kAlignmentMatters&& room_ >= N ? arch::store_tensor<false>(to, vectors)
                                            : store_singly(to, values);
     } else {
@@ -46,31 +46,13 @@ class Span {
     }
   }
 
-  /// One byte for each value, such as its FP8 code, into a tensor of the same shape.
-  QR_DEVICE void store_bytes(u8* tensor, const Array<u32, N / 4>& bytes) const {
-    constexpr std::size_t kPiece = detail::min<std::size_t>(N, sizeof(Vector));
-    u8* to = tensor + first_;
-    if (QR_RARELY(room_ < N || reinterpret_cast<std::uintptr_t>(to) % kPiece != 0)) {
-      QR_UNROLL
-      for (int i = 0; i < N; ++i) {
-        if (i < size()) to[i] = static_cast<u8>(bytes[i / 4] >> (i % 4 * 8));
-      }
-    } else if constexpr (kPiece == sizeof(Vector)) {
-      arch::store_tensor<true>(to, bit_cast<Array<Vector, N / kPiece>>(bytes));
-    } else {
-      __builtin_memcpy(__builtin_assume_aligned(to, kPiece), &bytes, kPiece);
-    }
+  /// Whether load_whole() can stand in for load().
+  [[nodiscard]] QR_DEVICE bool is_whole(const T* tensor) const {
+    return room_ >= N && is_aligned(tensor + first_);
   }
 
-  /// `values`, with zeros past the run's end.
-  [[nodiscard]] QR_DEVICE Values trim(Values values) const {
-    if (!QR_RARELY(room_ < N)) return values;
-    QR_UNROLL
-    for (int word = 0; word < Values::kWords; ++word) {
-      const int left = size() - word * kPerWord;
-      values.words[word] &= left >= kPerWord ? ~0U : (left > 0 ? 0xffffU : 0U);
-    }
-    return values;
+  static QR_DEVICE Values load_whole(const T* first) {
+    return bit_cast<Values>(arch::load_tensor<true, kVectors>(first));
   }
 
  private:

@@ -35,7 +35,19 @@ template <class Codec, class T, class Known, bool OneShot>
 QR_KERNEL void QR_LAUNCH_BOUNDS(Schedule::kMaxThreads, Schedule::kResidentBlocks)
     low_latency_kernel(QR_ARGUMENT View view, QR_ARGUMENT Job<T> job) {
   run_job(view, job, [&](Channel& channel, auto load, auto store) {
-    run_low_latency<Codec, T, Known>(channel, job.route, OneShot, load, store);
+    // The first load is the longest wait of a small call. Its address is ready before the kernel ahead has
+    // ended.
+    using Span = SpanOf<Codec, T>;
+    typename Span::Values early{};
+    const T* first = nullptr;
+    const auto head_start = [&](const Span& span) {
+      first = arch::settled(span.is_whole(job.input) ? job.input + span.index(0) : nullptr);
+      arch::await_earlier_kernel();
+      if (first != nullptr) early = Span::load_whole(first);
+    };
+    run_low_latency<Codec, T, Known>(
+        channel, job.route, OneShot, [&](const Span& span) { return first != nullptr ? early : load(span); },
+        store, head_start);
   });
 }
 

@@ -53,6 +53,8 @@ class Endpoint {
   [[nodiscard]] bool has_started() const { return started_; }
 
   void attach(const std::vector<void*>& workspaces) {
+    static std::mutex labels;  // Ranks on threads would read each other's while they are being written.
+    const std::scoped_lock lock(labels);
     view_ = make_view(stamp_.rank, workspaces, monitor_, config_, stream_.get());
   }
 

@@ -1,10 +1,9 @@
 // All-reduce, residual add and RMSNorm as one ready kernel. The rules of collectives.hpp apply.
 #pragma once
 
-#include <quick_reduce/device/rms_norm_kernels.hpp>
 #include <quick_reduce/host/dispatch.hpp>
 #include <quick_reduce/host/next_call.hpp>
-#include <quick_reduce/host/rms_norm_planner.hpp>
+#include <quick_reduce/host/rms_norm_launch.hpp>
 
 QR_BEGIN_NAMESPACE
 namespace detail {
@@ -43,47 +42,17 @@ void check_norm(const View& view, const RmsNorm<T>& norm, const Options& options
   }
 }
 
-template <class T>
-struct NormLaunch {
-  const View& view;
-  const RmsNorm<T>& norm;
-  Partition partition;
-  NormPlan plan;
-  Stream stream;
-};
-
-/// The only function that instantiates the norm's kernels, like launch_collective().
-template <class Codec, class T, class Cast>
-void launch_rms_norm(const NormLaunch<T>& launch) {
-  using Wire = CodecFor<Codec, T, Cast>;
-  const auto& [view, norm, partition, plan, stream] = launch;
-  const int threads = plan.rows.threads();
-  const u64 call = hash(partition.hash(), norm.hidden, threads, plan.rows.team);
-
-  if (plan.algorithm == Algorithm::kPipelined) {
-    Route route = make_route<Wire, T>(call, partition, plan.blocks, plan.depth, 1);
-    route.packets = i64{ceil_div(plan.rows.groups(), view.world())} * plan.rows.parts;
-    return Kernel<pipelined_norm_kernel<Wire, T>, true>::launch(plan.blocks, threads, stream, view, norm,
-                                                                plan.rows, route);
-  }
-  const Deal deal =
-      make_deal<Wire, T>(view.layout, call, Operation::kAllReduce, plan.algorithm == Algorithm::kOneShot,
-                         partition.is_batch_invariant(), plan.blocks, threads);
-  if constexpr (kIsLossless<Wire>) {
-    if (view.world() <= 2) {
-      return Kernel<low_latency_norm_kernel<Wire, T, 2>, true>::launch(plan.blocks, threads, stream, view,
-                                                                       norm, plan.rows, deal);
-    }
-  }
-  Kernel<low_latency_norm_kernel<Wire, T, kMaxRanks>, true>::launch(plan.blocks, threads, stream, view, norm,
-                                                                    plan.rows, deal);
-}
-
 template <class Codec, class Cast, class T>
 void enqueue_rms_norm(const NextCall& next, const View& view, const RmsNorm<T>& norm, const Call& call,
                       Stream stream) {
-  const NormPlan plan =
+  NormPlan plan =
       NormPlanner<Codec, T>(view, call, static_cast<int>(norm.tokens), static_cast<int>(norm.hidden)).plan();
+  const auto is_aligned = [](const void* tensor) {
+    return reinterpret_cast<std::uintptr_t>(tensor) % sizeof(Vector) == 0;
+  };
+  const std::array<const void*, 6> tensors{norm.input,        norm.residual, norm.weight,
+                                           norm.new_residual, norm.output,   norm.fp8_output};
+  plan.rows.aligned = norm.hidden % kRowUnit == 0 && std::all_of(tensors.begin(), tensors.end(), is_aligned);
   next.enqueue(plan.blocks, [&](const View& turn) {
     launch_rms_norm<Codec, T, Cast>({turn, norm, call.partition(view.world(), plan.algorithm), plan, stream});
   });

@@ -11,8 +11,16 @@ struct NormPlan {
   Algorithm algorithm;
   int blocks;
   Rows rows;
-  int depth;  ///< Pipelined: a rank's parts of groups between two handshakes.
+  int packet_values;
+  int depth;  ///< A thread's packets in an exchange, or for each rank between two handshakes.
 };
+
+/// The codec with packets of about `Values` values. Only exact values have a choice, and only on a GPU. In
+/// the pipeline, a packet that is twice the usual size keeps enough loads in flight.
+template <class Codec, class T, class Cast, int Values>
+using NormCodec =
+    std::conditional_t<std::is_same_v<Codec, Fp> && (arch::kShuffleLanes > 1),
+                       FpCodec<T, max<int>(Values * 2 / sizeof(T), kRowUnit)>, CodecFor<Codec, T, Cast>>;
 
 /// `Codec` is as the user names it.
 template <class Codec, class T>
@@ -24,59 +32,120 @@ class NormPlanner {
   [[nodiscard]] NormPlan plan() const {
     if (const auto& pinned = call_.options.schedule) {
       check_schedule(*pinned, call_, view_.world(), view_.layout.channels, Rows::kMaxThreads);
-      const NormPlan plan = shape(pinned->algorithm, pinned->blocks, pinned->threads, pinned->tile);
+      const NormPlan plan =
+          choose_packet(pinned->algorithm, [&](auto wire) { return shape<decltype(wire)>(*pinned, true); });
       check_schedule(*pinned, call_, view_.world(), budget(plan.rows.threads()), Rows::kMaxThreads);
       return plan;
     }
+    const auto planned = [&](Algorithm algorithm) {
+      return choose_packet(algorithm, [&](auto wire) { return spread<decltype(wire)>(algorithm); });
+    };
     const Planner<Codec, T> plain(view_, call_);
-    const NormPlan small = spread(prefers_one_shot(plain) ? Algorithm::kOneShot : Algorithm::kTwoShot);
-    const bool is_small = plain.load() < arch::kTuning.flags_bytes && small.rows.groups() <= 2;
-    return is_small ? small : spread(Algorithm::kPipelined);
+    if (plain.load() < arch::kTuning.flags_bytes) {
+      const NormPlan quick = planned(plain.prefers_one_shot() ? Algorithm::kOneShot : Algorithm::kTwoShot);
+      if (quick.rows.groups() <= 2) return quick;
+    }
+    return planned(Algorithm::kPipelined);
   }
 
  private:
-  using Wire = CodecFor<Codec, T>;
-
   [[nodiscard]] int budget(int threads) const { return block_budget(view_, call_.options, threads); }
 
-  /// A row goes to every peer from a single compute unit, which limits one-shot to short ones.
-  [[nodiscard]] bool prefers_one_shot(const Planner<Codec, T>& plain) const {
-    constexpr int kBytesInATrip = 24 << 10;
-    return plain.prefers_one_shot() &&
-           hidden_ / Wire::kValues * Wire::kBytes * (view_.world() - 2) <= kBytesInATrip;
+  /// The smallest packets spread a small message over the most threads.
+  template <class Make>
+  [[nodiscard]] NormPlan choose_packet(Algorithm algorithm, Make make) const {
+    if (algorithm == Algorithm::kPipelined) return make(NormCodec<Codec, T, NoCast, 32>{});
+    const NormPlan finest = make(NormCodec<Codec, T, NoCast, 8>{});
+    const bool is_one_turn = finest.rows.groups() <= 1 && finest.rows.parts == 1;
+    return is_one_turn ? finest : make(NormCodec<Codec, T, NoCast, 16>{});
   }
 
-  [[nodiscard]] NormPlan shape(Algorithm algorithm, int blocks, int threads, int depth) const {
-    const int capacity = min(min(PayloadMailOf<Wire>::capacity(view_.layout), Rows::kMaxThreads),
-                             exchange_capacity<Wire>(view_.layout, false) * view_.world()) /
-                         arch::kShuffleLanes * arch::kShuffleLanes;
-    // On the CPU, a row has one thread unless the caller asks for more.
-    const int largest_team = arch::kWaveSize == 1 ? min(threads, capacity) : capacity;
-    const Rows rows = Rows::of(tokens_, hidden_, Wire::kValues, largest_team, blocks, min(threads, capacity));
-    if (algorithm == Algorithm::kOneShot && rows.threads() > exchange_capacity<Wire>(view_.layout, true))
-      algorithm = Algorithm::kTwoShot;
-    if (depth == 0) {
-      const i64 wanted =
-          max<i64>(arch::kTuning.step_bytes / (view_.world() * Wire::kBytes * rows.threads()), 1);
-      const int items = max(ceil_div(rows.groups(), view_.world()) * rows.parts, 1);
-      depth = ceil_div(items, static_cast<int>(ceil_div<i64>(items, wanted)));
-    }
-    return {algorithm, blocks, rows,
-            min(depth, PayloadMailOf<Wire>::capacity(view_.layout) / rows.threads())};
-  }
-
-  /// The smallest block with which all rows are under way at once, or else the one that takes the fewest
-  /// turns.
+  /// Rows that are too long for one compute unit to be quick are split, if they are few and exact. Otherwise
+  /// blocks grow while that takes fewer turns or, up to a point, while there are more of them than compute
+  /// units.
+  template <class Wire>
   [[nodiscard]] NormPlan spread(Algorithm algorithm) const {
-    std::optional<NormPlan> best;
-    const int most_threads = arch::kWaveSize == 1 ? 1 : Rows::kMaxThreads;
-    for (int threads = min(2 * arch::kWaveSize, most_threads); threads <= most_threads; threads *= 2) {
-      const Rows rows = shape(algorithm, 1, threads, 1).rows;
-      const int blocks = std::clamp(rows.groups(), 1, budget(rows.threads()));
-      const NormPlan plan = shape(algorithm, blocks, threads, 0);
-      if (!best || 9 * plan.rows.groups() < 8 * best->rows.groups()) best = plan;
+    constexpr int kLongRow = 4096;
+    const int most_threads = arch::kWaveSize > 1 ? Rows::kMaxThreads : 1;
+    for (int threads = Schedule::kMaxThreads; threads <= most_threads && hidden_ > kLongRow; threads *= 2) {
+      NormPlan plan = shape<Wire>({algorithm, budget(threads), threads}, true);
+      if (plan.rows.split == 1) continue;
+      plan.blocks = max(tokens_ * plan.rows.split, 1);
+      return plan;
     }
-    return *best;  // NOLINT(bugprone-unchecked-optional-access): the loop runs at least once.
+
+    const auto with = [&](int threads) {
+      const Rows rows = shape<Wire>({algorithm, 1, threads}, false).rows;
+      return shape<Wire>({algorithm, std::clamp(rows.groups(), 1, budget(rows.threads())), threads}, false);
+    };
+    const int enough_threads = algorithm == Algorithm::kPipelined ? 192 : 129;
+    NormPlan best = with(arch::kWaveSize);
+    for (int threads = 2 * arch::kWaveSize; threads <= most_threads; threads *= 2) {
+      const int turns = best.rows.groups();
+      if (turns <= 1 && best.blocks * view_.device_ranks <= view_.compute_units) break;
+      const NormPlan plan = with(threads);
+      if (10 * plan.rows.groups() < 9 * turns ||
+          (plan.rows.groups() <= turns && best.rows.threads() < enough_threads))
+        best = plan;
+    }
+    return best;
+  }
+
+  /// As near to `wish` as whole rows and the workspace allow. Its tile is the depth.
+  template <class Wire>
+  [[nodiscard]] NormPlan shape(const Schedule& wish, bool may_split) const {
+    const bool pipelined = wish.algorithm == Algorithm::kPipelined;
+    const int lanes = pipelined ? PayloadMailOf<Wire>::capacity(view_.layout)
+                                : exchange_capacity<Wire>(view_.layout, false) * view_.world();
+    const int capacity = min(lanes, Rows::kMaxThreads) / arch::kShuffleLanes * arch::kShuffleLanes;
+    const int threads = min(wish.threads, capacity);
+    Rows rows = Rows::of(tokens_, hidden_, Wire::kValues, threads, wish.blocks, threads);
+    if (may_split && !pipelined && kIsLossless<Wire>) rows = rows.split_if_possible(tokens_, wish.blocks);
+    // On a GPU, more threads are better than more parts.
+    if (rows.parts > 1 && arch::kWaveSize > 1)
+      rows = Rows::of(tokens_, hidden_, Wire::kValues, capacity, wish.blocks, threads);
+
+    NormPlan plan{wish.algorithm, wish.blocks, rows, Wire::kValues, 1};
+    if (pipelined) {
+      plan.depth = min(wish.tile > 0 ? wish.tile : step_depth<Wire>(rows), lanes / rows.threads());
+    } else if (wish.algorithm == Algorithm::kTwoShot || !suits_one_shot<Wire>(rows)) {
+      plan.algorithm = Algorithm::kTwoShot;
+      plan.depth = exchange_depth<Wire>(rows, wish.tile > 0 ? wish.tile : 2);
+    }
+    return plan;
+  }
+
+  /// A block's packets go to every peer from one compute unit, which must cost less than the trip that it
+  /// saves.
+  template <class Wire>
+  [[nodiscard]] bool suits_one_shot(const Rows& rows) const {
+    constexpr int kBytesInATrip = 24 << 10;
+    const bool pays =
+        rows.groups() <= 1 && rows.threads() * Wire::kBytes * (view_.world() - 2) <= kBytesInATrip;
+    return (pays || view_.world() <= 2 || call_.options.schedule) &&
+           rows.threads() <= exchange_capacity<Wire>(view_.layout, true);
+  }
+
+  /// Steps of equal size.
+  template <class Wire>
+  [[nodiscard]] int step_depth(const Rows& rows) const {
+    const i64 wanted =
+        max<i64>(arch::kTuning.step_bytes / (view_.world() * Wire::kBytes * rows.threads()), 1);
+    const int items = max(ceil_div(rows.groups(), view_.world()) * rows.parts, 1);
+    return ceil_div(items, static_cast<int>(ceil_div<i64>(items, wanted)));
+  }
+
+  /// The least that takes all groups in one exchange, or else the most that fits.
+  template <class Wire>
+  [[nodiscard]] int exchange_depth(const Rows& rows, int most) const {
+    const int world = view_.world();
+    int best = 1;
+    for (int depth = 2; depth <= min(most, world) && best < rows.groups() && rows.parts == 1; ++depth) {
+      if (world % depth == 0 &&
+          ceil_div(rows.threads(), world / depth) <= exchange_capacity<Wire>(view_.layout, false))
+        best = depth;
+    }
+    return best;
   }
 
   const View& view_;

@@ -78,6 +78,18 @@ class Channel {
   [[nodiscard]] QR_DEVICE Fault fault() const { return fault_; }
   [[nodiscard]] QR_DEVICE bool ok() const { return !fault_; }
 
+  /// Comes before a call touches memory; the collectives call it themselves. The first time, it waits for the
+  /// kernel ahead of one that was launched early, and asks for the channel and the group's state, whose trip
+  /// to memory then overlaps the caller's first loads.
+  QR_DEVICE void prepare() {
+    if (prepared_) return;
+    prepared_ = true;
+    arch::await_earlier_kernel();
+    if (place_.thread != 0) return;
+    if (fits()) claimed_ = arch::claim(&own_signals().counters, detail::Counters::kTaken);
+    earlier_fault_ = detail::group_fault(view_);
+  }
+
   // The rest is for those who write protocols.
 
   [[nodiscard]] QR_DEVICE detail::Counters& counters() { return counters_; }
@@ -93,16 +105,6 @@ class Channel {
 
   QR_DEVICE void fail(ErrorCode code) {
     if (ok()) fault_ = Fault(code, rank(), rank());
-  }
-
-  /// Comes before a call touches memory. The first time, it asks for the channel and the group's state, whose
-  /// trip to memory then overlaps the caller's first loads.
-  QR_DEVICE void prepare() {
-    if (opened_) return;
-    arch::await_earlier_kernel();
-    if (place_.thread != 0) return;
-    if (fits()) claimed_ = arch::claim(&own_signals().counters, detail::Counters::kTaken);
-    earlier_fault_ = detail::group_fault(view_);
   }
 
   /// Starts a call by telling every rank the hash of what this one is about to do. All protocols post at the
@@ -229,6 +231,7 @@ class Channel {
   detail::Counters counters_{};
   Fault fault_;
   u32 ballot_ = 0;
+  bool prepared_ = false;
   bool opened_ = false;
   bool counts_ = true;
 };

@@ -27,6 +27,8 @@ struct Signals {
   alignas(kLineBytes) Array<Array<u64, kMaxRanks>, 2> signatures;  ///< By the call's parity, then by sender.
   alignas(kLineBytes) Array<u32, kMaxRanks> steps;                 ///< Handshakes that each rank has reached.
   alignas(kLineBytes) u64 counters;                                ///< The owner's own, between kernels.
+  /// What the other blocks that share a row have found out about it. Zero between kernels.
+  alignas(kLineBytes) Array<u64, 64> measures;
 };
 
 }  // namespace detail

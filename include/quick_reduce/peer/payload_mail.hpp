@@ -38,7 +38,7 @@ class PayloadMail {
   [[nodiscard]] QR_DEVICE Packet receive(int peer) const {
     Packet packet;
     for_each_piece(buffer_ ^ 1U, peer, [&](auto piece, int word, u32 offset) {
-      piece = arch::load_payload<decltype(piece)>(view_.own, offset);
+      piece = arch::load_payload<decltype(piece), Bytes >= 64>(view_.own, offset);
       if constexpr (sizeof(piece) < sizeof(u32)) {
         packet.words[word] = piece;
       } else {

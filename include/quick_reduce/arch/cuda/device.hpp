@@ -20,9 +20,21 @@ QR_DEVICE void converge() {}
 
 QR_DEVICE u32 uniform(u32 value) { return value; }
 QR_DEVICE int afresh(int value) { return value; }
+
+template <class Word>
+QR_DEVICE Word settled(Word value) {
+  if constexpr (sizeof(Word) == sizeof(u64)) {
+    asm volatile("" : "+l"(value));
+  } else {
+    asm volatile("" : "+r"(value));
+  }
+  return value;
+}
+
 inline constexpr int kWaveSize = 32;
 QR_DEVICE float shuffle_xor(float value, int distance) { return __shfl_xor_sync(~0U, value, distance); }
 inline constexpr int kShuffleLanes = 32;
+QR_DEVICE float inverse_sqrt(float value) { return rsqrtf(value); }
 inline constexpr int kPacketRegisters = 40;
 
 QR_DEVICE void await_earlier_kernel() {
@@ -89,10 +101,11 @@ QR_DEVICE void store_payload(std::byte* workspace, u32 offset, Piece piece) {
   __stcg(reinterpret_cast<Type*>(workspace + offset), detail::bit_cast<Type>(piece));
 }
 
-template <class Piece>
+template <class Piece, bool Evict>
 QR_DEVICE Piece load_payload(const std::byte* workspace, u32 offset) {
   using Type = typename Native<Piece>::Type;
-  return detail::bit_cast<Piece>(__ldcg(reinterpret_cast<const Type*>(workspace + offset)));
+  const auto* from = reinterpret_cast<const Type*>(workspace + offset);
+  return detail::bit_cast<Piece>(Evict ? __ldlu(from) : __ldcg(from));
 }
 
 // A release is cumulative over what the block barrier ordered before it.

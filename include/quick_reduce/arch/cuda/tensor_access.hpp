@@ -21,6 +21,8 @@ QR_DEVICE Vector load_vector(const Vector* from) {
   return v;
 }
 
+QR_DEVICE void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+
 QR_DEVICE void store_vector(Vector* to, const Vector& v) {
   __stcs(reinterpret_cast<uint4*>(to), detail::bit_cast<uint4>(v));
 }

@@ -23,9 +23,15 @@ QR_DEVICE int afresh(int value) {
   return value;
 }
 
+template <class Word>
+QR_DEVICE Word settled(Word value) {
+  return value;
+}
+
 inline constexpr int kWaveSize = 64;  // Or a multiple of the real size.
 QR_DEVICE float shuffle_xor(float value, int distance) { return __shfl_xor(value, distance); }
 inline constexpr int kShuffleLanes = 32;
+QR_DEVICE float inverse_sqrt(float value) { return rsqrtf(value); }
 inline constexpr int kPacketRegisters = 16;
 
 QR_DEVICE void await_earlier_kernel() {}
@@ -93,7 +99,7 @@ QR_DEVICE void store_payload(std::byte* workspace, u32 offset, Piece piece) {
   }
 }
 
-template <class Piece>
+template <class Piece, bool Evict>
 QR_DEVICE Piece load_payload(const std::byte* workspace, u32 offset) {
   if constexpr (sizeof(Piece) == sizeof(Words4)) {
     return detail::bit_cast<Piece>(buffer_load(describe_buffer(workspace), offset, 0, kSystemScope));
@@ -126,6 +132,8 @@ QR_DEVICE void acquire() { __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, ""); }
 using LooseWords4 = u32 __attribute__((ext_vector_type(4), aligned(2), may_alias));
 
 inline constexpr bool kAlignmentMatters = false;
+
+QR_DEVICE void prefetch(const void* /*address*/) {}
 
 template <bool Aligned, int N>
 QR_DEVICE Array<Vector, N> load_tensor(const void* from) {

@@ -40,11 +40,18 @@ inline void converge() {}
 inline u32 uniform(u32 value) { return value; }
 /// `value`, but what is derived from it is worked out here rather than kept in registers across loops.
 inline int afresh(int value) { return value; }
+/// `value`, worked out by this point rather than where it is used.
+template <class Word>
+Word settled(Word value) {
+  return value;
+}
 inline constexpr int kWaveSize = 1;
 /// The `value` of the thread whose index differs by the bits of `distance`. Aligned runs of kShuffleLanes
 /// threads call it together, and `distance` is below that.
 inline float shuffle_xor(float value, int /*distance*/) { return value; }
 inline constexpr int kShuffleLanes = 1;
+/// Within two units in the last place.
+inline float inverse_sqrt(float value) { return 1 / std::sqrt(value); }
 /// How many registers a thread may fill with packets in flight.
 inline constexpr int kPacketRegisters = 40;
 
@@ -88,7 +95,8 @@ void store_payload(std::byte* workspace, u32 offset, Piece piece) {
   memcpy(workspace + offset, &piece, sizeof(piece));
 }
 
-template <class Piece>
+/// `Evict` says that the payloads will not all fit into the cache, so that one that has been read should go.
+template <class Piece, bool Evict>
 Piece load_payload(const std::byte* workspace, u32 offset) {
   interleave();
   Piece piece;
@@ -124,6 +132,9 @@ template <bool Aligned, int N>
 void store_tensor(void* to, const Array<Vector, N>& run) {
   memcpy(to, &run, sizeof(run));
 }
+
+/// Asks for the line at `address`, which will be read soon.
+inline void prefetch(const void* /*address*/) {}
 
 /// Whether unaligned access differs from aligned.
 inline constexpr bool kAlignmentMatters = false;

@@ -1,0 +1,71 @@
+// Which kernel runs a fused norm's plan.
+#pragma once
+
+#include <quick_reduce/device/rms_norm_kernels.hpp>
+#include <quick_reduce/host/rms_norm_planner.hpp>
+
+QR_BEGIN_NAMESPACE
+namespace detail {
+
+template <class T>
+struct NormLaunch {
+  const View& view;
+  const RmsNorm<T>& norm;
+  Partition partition;
+  NormPlan plan;
+  Stream stream;
+
+  template <class Wire>
+  void pipelined() const {
+    Route route = make_route<Wire, T>(call(), partition, plan.blocks, plan.depth, 1);
+    route.packets = i64{ceil_div(plan.rows.groups(), view.world())} * plan.rows.parts;
+    start<pipelined_norm_kernel<Wire, T>>(route);
+  }
+
+  template <class Wire>
+  void low_latency() const {
+    const bool one_shot = plan.algorithm == Algorithm::kOneShot;
+    const Deal deal =
+        make_deal<Wire, T>(view, call(), Operation::kAllReduce, one_shot, partition.is_batch_invariant(),
+                           plan.blocks, plan.rows.threads(), plan.depth);
+    // As with the all-reduce, only small exact messages are worth specialized kernels. They send the same
+    // words, so ranks need not agree on whether to use one.
+    if constexpr (kIsLossless<Wire>) {
+      const bool has_turns = plan.rows.groups() <= 1 || view.world() <= kLoopingWorld;
+      if (plan.depth == 1 && plan.rows.parts == 1 && plan.rows.aligned && has_turns) {
+        if (one_shot && view.world() <= 2) return start<small_norm_kernel<Wire, T, 2, true>>(deal);
+        return view.world() <= 4 ? small<Wire, 4>(deal) : small<Wire, kMaxRanks>(deal);
+      }
+    }
+    start<low_latency_norm_kernel<Wire, T>>(deal, plan.depth, Divisor(deal.pieces));
+  }
+
+  template <class Wire, int MaxWorld>
+  void small(const Deal& deal) const {
+    deal.one_shot ? start<small_norm_kernel<Wire, T, MaxWorld, true>>(deal)
+                  : start<small_norm_kernel<Wire, T, MaxWorld, false>>(deal);
+  }
+
+  [[nodiscard]] u64 call() const {
+    return hash(partition.hash(), norm.hidden, plan.rows.team, plan.rows.group, plan.rows.split);
+  }
+
+  template <auto Function, class... Protocol>
+  void start(const Protocol&... protocol) const {
+    Kernel<Function, true>::launch(plan.blocks, plan.rows.threads(), stream, view, norm, plan.rows,
+                                   protocol...);
+  }
+};
+
+template <class Codec, class T, class Cast>
+void launch_rms_norm(const NormLaunch<T>& launch) {
+  using Fine = NormCodec<Codec, T, Cast, 8>;
+  using Usual = NormCodec<Codec, T, Cast, 16>;
+  if (launch.plan.algorithm == Algorithm::kPipelined)
+    return launch.template pipelined<NormCodec<Codec, T, Cast, 32>>();
+  launch.plan.packet_values == Fine::kValues ? launch.template low_latency<Fine>()
+                                             : launch.template low_latency<Usual>();
+}
+
+}  // namespace detail
+QR_END_NAMESPACE
