@@ -138,6 +138,7 @@ def test_bad_arguments_raise():
             (lambda: comm.all_reduce(mine.T), "input must be contiguous"),
             (lambda: comm.all_reduce(mine, out=mine.float()), "out must be torch.float16"),
             (lambda: comm.all_reduce(mine, level="INT7"), "one of FP, INT8"),
+            (lambda: comm.all_reduce(mine, level=0), "not '0'"),
             (lambda: comm.all_gather(mine, out=mine), "96 values, not 48"),
             (lambda: comm.reduce_scatter(mine[:3]), "not a multiple of 2"),
             (lambda: comm.all_reduce_rms_norm(mine, mine, weight[:4]), "weight must have 8"),

@@ -3,11 +3,20 @@
 import pytest
 import torch
 import torch.distributed as dist
-from ranks import DEVICE, DTYPES, assert_equal, assert_same_on_all_ranks, inputs, on_ranks, problem
-from ranks import relative_error
+from ranks import (
+    DEVICE,
+    DTYPES,
+    assert_equal,
+    assert_same_on_all_ranks,
+    inputs,
+    on_ranks,
+    problem,
+    relative_error,
+    synchronize,
+)
 from test_communicator import check_collectives
 
-from quick_reduce import Communicator
+from quick_reduce import ArgumentError, Communicator, Error
 
 
 def on_nodes(names, **arguments):
@@ -73,3 +82,16 @@ def test_unequal_nodes_go_to_torch():
     assert not comm.supports(torch.ones(4, device=DEVICE))
     check_collectives(comm, torch.int32)
     assert comm.all_reduce(torch.ones(4, device=DEVICE)).tolist() == [4] * 4
+
+
+@on_ranks(2)
+def test_a_call_refused_on_one_node_is_never_summed_with_the_next():
+    with on_nodes("ab") as comm:
+        mine, _ = problem((8, 8))
+        if comm.rank == 0:
+            with pytest.raises(ArgumentError):
+                comm.all_reduce(mine.T)
+        with pytest.raises(Error, match="different calls"):
+            comm.all_reduce(mine)
+            synchronize()
+            comm.check()

@@ -19,9 +19,8 @@ from ._device import current_stream, lacks_kernels, resolve
 from ._errors import Error, ErrorCode, refusal
 from ._group import DTYPES, Group
 from ._operators import ops
-from ._rank import ALL_GATHER, ALL_REDUCE, METHODS, REDUCE_SCATTER, Rank, find, parse_level
+from ._rank import METHODS, OPERATIONS, Rank, find, parse_level
 
-_COLLECTIVES = tuple(native.Operation.__members__)
 _MAX_HIDDEN: int = native.Rank.MAX_HIDDEN
 
 
@@ -58,7 +57,9 @@ class Communicator:
         self.device = resolve(device)
         if timeout is not None and not isinstance(timeout, timedelta):
             timeout = timedelta(seconds=timeout)
-        config = native.Config(workspace_bytes, timeout, node)
+        if workspace_bytes is not None and workspace_bytes < 0:
+            raise refusal(f"workspace_bytes must be positive, not {workspace_bytes}")
+        config = native.Config(workspace_bytes and int(workspace_bytes), timeout, node)
         members = Group(group, self.device)
         self.rank, self.world_size = members.rank, members.world
         members.prepare_for_capture()
@@ -89,19 +90,13 @@ class Communicator:
         takes = tensor.dtype in DTYPES and tensor.device == self.device and tensor.is_contiguous()
         return bool(operation in self._served and takes and fits)
 
-    # Eager calls skip torch's dispatcher, which would double their time on the host.
-
     def all_reduce(
         self, inp: torch.Tensor, *, out: torch.Tensor | None = None, level: str | None = None
     ) -> torch.Tensor:
         """The sum of all ranks' `inp`. `out` may be `inp`."""
         if out is None:
             out = torch.empty_like(inp)
-        if is_compiling():
-            ops.all_reduce(self._handle, inp, out, level or self.level)
-        else:
-            find(self._handle).collective(ALL_REDUCE, inp, out, level or self.level)
-        return out
+        return self._collective("all_reduce", inp, out, level)
 
     def reduce_scatter(
         self, inp: torch.Tensor, *, out: torch.Tensor | None = None, level: str | None = None
@@ -111,11 +106,7 @@ class Communicator:
             shape = list(inp.shape) or [0]
             shape[0] //= self.world_size
             out = inp.new_empty(shape)
-        if is_compiling():
-            ops.reduce_scatter(self._handle, inp, out, level or self.level)
-        else:
-            find(self._handle).collective(REDUCE_SCATTER, inp, out, level or self.level)
-        return out
+        return self._collective("reduce_scatter", inp, out, level)
 
     def all_gather(
         self, inp: torch.Tensor, *, out: torch.Tensor | None = None, level: str | None = None
@@ -125,11 +116,7 @@ class Communicator:
             shape = list(inp.shape) or [1]
             shape[0] *= self.world_size
             out = inp.new_empty(shape)
-        if is_compiling():
-            ops.all_gather(self._handle, inp, out, level or self.level)
-        else:
-            find(self._handle).collective(ALL_GATHER, inp, out, level or self.level)
-        return out
+        return self._collective("all_gather", inp, out, level)
 
     def all_reduce_rms_norm(
         self,
@@ -166,6 +153,16 @@ class Communicator:
         scales = inp.new_empty((*inp.shape[:-1], 1), dtype=torch.float32)
         return out, scales, self._rms_norm(inp, residual, weight, eps, new_residual, out, scales, level)
 
+    def _collective(
+        self, operation: str, inp: torch.Tensor, out: torch.Tensor, level: str | None
+    ) -> torch.Tensor:
+        level = self.level if level is None else level
+        if is_compiling():
+            getattr(ops, operation)(self._handle, inp, out, level)
+        else:  # torch's dispatcher would double the call's time on the host.
+            find(self._handle).collective(operation, inp, out, level)
+        return out
+
     def _rms_norm(
         self,
         inp: torch.Tensor,
@@ -179,7 +176,16 @@ class Communicator:
     ) -> torch.Tensor:
         if new_residual is None:
             new_residual = torch.empty_like(inp)
-        arguments = inp, residual, weight, eps, new_residual, out, scales, level or self.level
+        arguments = (
+            inp,
+            residual,
+            weight,
+            eps,
+            new_residual,
+            out,
+            scales,
+            self.level if level is None else level,
+        )
         if is_compiling():
             ops.all_reduce_rms_norm(self._handle, *arguments)
         else:
@@ -200,8 +206,8 @@ class Communicator:
         All ranks call it together. `cache` is a file that keeps the plans between runs.
         """
         rank = find(self._handle)
-        if operation not in _COLLECTIVES:
-            raise refusal(f"operation must be one of {_COLLECTIVES}, not {operation!r}")
+        if operation not in OPERATIONS:
+            raise refusal(f"operation must be one of {tuple(OPERATIONS)}, not {operation!r}")
         pieces = self.world_size if operation == "reduce_scatter" else 1
         counts = set()
         for shape in shapes:
@@ -216,10 +222,10 @@ class Communicator:
             return TuneReport(0, 0)
         measured, reused, problems = rank.kernels.tune(
             rank.group.gather_bytes,
-            native.Operation[operation],
+            OPERATIONS[operation],
             DTYPES[dtype],
             sorted(counts),
-            parse_level(level or self.level),
+            parse_level(self.level if level is None else level),
             None if cache is None else os.path.expanduser(cache),
             current_stream(rank.index),
         )

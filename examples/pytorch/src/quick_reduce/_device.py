@@ -39,7 +39,7 @@ def resolve(device: int | str | torch.device | None) -> torch.device:
         device = torch.device(DEVICE_TYPE, device)
     named = torch.device(device)
     if named.type == "cuda" and named.index is None:
-        return torch.device("cuda", torch.cuda.current_device())
+        return torch.device("cuda", torch.cuda.current_device() if torch.cuda.is_available() else 0)
     return torch.device("cpu") if named.type == "cpu" else named
 
 

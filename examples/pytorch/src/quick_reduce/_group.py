@@ -96,12 +96,12 @@ class Group:
 
         return add, abort, self._uses_nccl(across)
 
-    def collective(self, operation: native.Operation, inp: torch.Tensor, out: torch.Tensor) -> None:
+    def collective(self, operation: str, inp: torch.Tensor, out: torch.Tensor) -> None:
         """By torch.distributed alone."""
         inp, out = inp.detach().view(-1), out.detach().view(-1)
-        if operation is native.Operation.all_reduce:
+        if operation == "all_reduce":
             dist.all_reduce(out.copy_(inp), group=self.group)
-        elif operation is native.Operation.reduce_scatter:
+        elif operation == "reduce_scatter":
             _reduce_scatter(out, inp, group=self.group)
         else:
             _all_gather(out, inp, group=self.group)

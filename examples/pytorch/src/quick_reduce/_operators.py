@@ -52,7 +52,7 @@ def _vllm_all_reduce(
     find(handle).vllm_all_reduce(inp, out, level, cast)
 
 
-def _collective(operation: native.Operation) -> Callable[..., None]:
+def _collective(operation: str) -> Callable[..., None]:
     return lambda handle, inp, out, level: find(handle).collective(operation, inp, out, level)
 
 
@@ -67,10 +67,8 @@ _define("qr_max_size() -> int", lambda: native.VLLM_MAX_BYTES)
 _define("qr_destroy(int handle) -> ()", _rank.close)
 
 _define("quick_all_reduce(int handle, Tensor inp, Tensor(a!) out) -> ()", _vllm_all_reduce)
-for _operation in native.Operation:
-    _define(
-        f"{_operation.name}(int handle, Tensor inp, Tensor(a!) out, str level) -> ()", _collective(_operation)
-    )
+for _operation in _rank.OPERATIONS:
+    _define(f"{_operation}(int handle, Tensor inp, Tensor(a!) out, str level) -> ()", _collective(_operation))
 _define(
     "all_reduce_rms_norm(int handle, Tensor inp, Tensor residual, Tensor weight, float eps,"
     " Tensor(a!) new_residual, Tensor(b!) out, Tensor(c!)? scales, str level) -> ()",

@@ -22,12 +22,11 @@ FP8_FORMATS = {
     torch.float8_e4m3fn: native.Rank.Fp8Format.E4M3,
     torch.float8_e4m3fnuz: native.Rank.Fp8Format.E4M3_FNUZ,
 }
-ALL_REDUCE = native.Operation.all_reduce
-REDUCE_SCATTER = native.Operation.reduce_scatter
-ALL_GATHER = native.Operation.all_gather
-METHODS = (*native.Operation.__members__, "all_reduce_rms_norm")
+OPERATIONS = dict(native.Operation.__members__)
+METHODS = (*OPERATIONS, "all_reduce_rms_norm")
+_ALL_REDUCE = OPERATIONS["all_reduce"]
 
-parse_level = functools.cache(native.parse_level)
+parse_level = functools.cache(lambda name: native.parse_level(str(name)))
 _level_of = functools.cache(native.vllm_level_of)
 
 _ranks: dict[int, "Rank"] = {}
@@ -58,28 +57,34 @@ class Rank:
         self.handle = next(_handles)
         _ranks[self.handle] = self
 
-    def collective(
-        self, operation: native.Operation, inp: torch.Tensor, out: torch.Tensor, name: str
-    ) -> None:
+    def collective(self, operation: str, inp: torch.Tensor, out: torch.Tensor, name: str) -> None:
         try:
             level = parse_level(name)
             count = inp.numel()
             self._check("input", inp, inp.dtype, count)
-            if operation is REDUCE_SCATTER:
+            if operation == "reduce_scatter":
                 if inp.dim() == 0 or len(inp) % self.world:
                     raise refusal(
                         f"the first dimension of {list(inp.shape)} is not a multiple of {self.world}"
                     )
                 count //= self.world
-            self._check("out", out, inp.dtype, count * self.world if operation is ALL_GATHER else count)
+            self._check("out", out, inp.dtype, count * self.world if operation == "all_gather" else count)
         except Exception:
             self.forfeit()
             raise
         dtype = DTYPES.get(inp.dtype)
-        if self.kernels is not None and dtype is not None and operation._name_ in self.served:
+        if self.kernels is not None and dtype is not None and operation in self.served:
             stream = current_stream(self.index)
             self.kernels.collective(
-                operation, dtype, inp.data_ptr(), out.data_ptr(), count, level, False, False, stream
+                OPERATIONS[operation],
+                dtype,
+                inp.data_ptr(),
+                out.data_ptr(),
+                count,
+                level,
+                False,
+                False,
+                stream,
             )
         else:
             self._way_out().collective(operation, inp, out)
@@ -112,7 +117,7 @@ class Rank:
         assert self.kernels is not None
         stream = current_stream(self.index)
         self.kernels.collective(
-            ALL_REDUCE, dtype, inp.data_ptr(), out.data_ptr(), inp.numel(), level, pin_codec, cast, stream
+            _ALL_REDUCE, dtype, inp.data_ptr(), out.data_ptr(), inp.numel(), level, pin_codec, cast, stream
         )
 
     def rms_norm(
@@ -165,7 +170,7 @@ class Rank:
             )
         else:
             sums = torch.empty_like(inp)
-            self.collective(ALL_REDUCE, inp, sums, name)
+            self.collective("all_reduce", inp, sums, name)
             unfused_rms_norm(sums, residual, weight, eps, new_residual, out, scales)
 
     def completed_calls(self) -> int:
@@ -177,7 +182,7 @@ class Rank:
             with contextlib.suppress(Error):
                 # The library counts the calls that it refuses, and it refuses null tensors.
                 level, stream = native.Level.FP, current_stream(self.index)
-                self.kernels.collective(ALL_REDUCE, native.Dtype.FP32, 0, 0, 1, level, False, False, stream)
+                self.kernels.collective(_ALL_REDUCE, native.Dtype.FP32, 0, 0, 1, level, False, False, stream)
 
     def _way_out(self) -> Group:
         if self.group is None:

@@ -76,7 +76,7 @@ class QuickAllReduce:
         """The same on all ranks, whatever their environments: one that went on alone would wait for ever."""
         try:
             self._settings = native.read_settings(policy)
-            problem = self._settings.level and lacks_kernels(self.device)
+            problem = None if self._settings.level is None else lacks_kernels(self.device)
         except ArgumentError as error:
             problem = str(error)
         settings = [str(getattr(self._settings, name)) for name in _SETTINGS]
