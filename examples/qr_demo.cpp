@@ -1,5 +1,6 @@
 // A few ranks reduce one tensor at each level.
 #include "common/cli.hpp"
+#include "common/elementwise.hpp"
 #include "common/reference.hpp"
 
 #include <cstdio>

@@ -14,13 +14,11 @@ struct NormStorage {
   RowStorage rows;
 };
 
-/// With more ranks, small_norm_kernel has no registers for a second group.
-inline constexpr int kLoopingWorld = 4;
-
-/// For aligned tensors whose rows have one part, in one exchange for each group. Its time goes into one
+/// For aligned tensors whose rows have one part, in one exchange for each group, of which there is
+/// only one unless it `Loops`. Its time goes into one
 /// thread's instructions, so it knows all that it can at compile time, and has its first addresses before it
 /// may start.
-template <class Codec, class T, int MaxWorld, bool OneShot>
+template <class Codec, class T, int MaxWorld, bool OneShot, bool Loops>
 QR_KERNEL void QR_LAUNCH_BOUNDS(Rows::kMaxThreads, 1)
     small_norm_kernel(QR_ARGUMENT View view, QR_ARGUMENT RmsNorm<T> norm, QR_ARGUMENT Rows given,
                       QR_ARGUMENT Deal deal) {
@@ -45,7 +43,7 @@ QR_KERNEL void QR_LAUNCH_BOUNDS(Rows::kMaxThreads, 1)
     const Values residual = span.load(norm.residual);
     const Values weights = epilogue.weights(0);
     const auto load = [&](int /*owner*/) {
-      if (MaxWorld <= kLoopingWorld && team.has_packet(group + 1, 0)) {
+      if (Loops && team.has_packet(group + 1, 0)) {
         team.span(group + 1, 0).prefetch(norm.input);
         team.span(group + 1, 0).prefetch(norm.residual);
       }
@@ -62,7 +60,7 @@ QR_KERNEL void QR_LAUNCH_BOUNDS(Rows::kMaxThreads, 1)
     return team.has_group(group + 1);
   };
   // Apart from the loop, the first turn has nothing hoisted ahead of it.
-  if (turn(0) && MaxWorld <= kLoopingWorld) {
+  if (turn(0) && Loops) {
     QR_NO_UNROLL
     for (int group = 1; turn(group);) ++group;
   }

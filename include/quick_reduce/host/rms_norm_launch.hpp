@@ -22,28 +22,30 @@ struct NormLaunch {
     start<pipelined_norm_kernel<Wire, T>>(route);
   }
 
-  template <class Wire>
+  /// `Loops` is false for packets with which a block never has a second group.
+  template <class Wire, bool Loops>
   void low_latency() const {
-    const bool one_shot = plan.algorithm == Algorithm::kOneShot;
     const Deal deal =
-        make_deal<Wire, T>(view, call(), Operation::kAllReduce, one_shot, partition.is_batch_invariant(),
-                           plan.blocks, plan.rows.threads(), plan.depth);
+        make_deal<Wire, T>(view, call(), Operation::kAllReduce, plan.algorithm == Algorithm::kOneShot,
+                           partition.is_batch_invariant(), plan.blocks, plan.rows.threads(), plan.depth);
     // As with the all-reduce, only small exact messages are worth specialized kernels. They send the same
     // words, so ranks need not agree on whether to use one.
     if constexpr (kIsLossless<Wire>) {
-      const bool has_turns = plan.rows.groups() <= 1 || view.world() <= kLoopingWorld;
-      if (plan.depth == 1 && plan.rows.parts == 1 && plan.rows.aligned && has_turns) {
-        if (one_shot && view.world() <= 2) return start<small_norm_kernel<Wire, T, 2, true>>(deal);
-        return view.world() <= 4 ? small<Wire, 4>(deal) : small<Wire, kMaxRanks>(deal);
+      if (plan.depth == 1 && plan.rows.parts == 1 && plan.rows.aligned) {
+        if (deal.one_shot && view.world() <= 2)
+          return start<small_norm_kernel<Wire, T, 2, true, Loops>>(deal);
+        if (view.world() <= 4) return small<Wire, 4, Loops>(deal);
+        // More ranks leave no registers for a loop.
+        if (plan.rows.groups() <= 1) return small<Wire, kMaxRanks, false>(deal);
       }
     }
     start<low_latency_norm_kernel<Wire, T>>(deal, plan.depth, Divisor(deal.pieces));
   }
 
-  template <class Wire, int MaxWorld>
+  template <class Wire, int MaxWorld, bool Loops>
   void small(const Deal& deal) const {
-    deal.one_shot ? start<small_norm_kernel<Wire, T, MaxWorld, true>>(deal)
-                  : start<small_norm_kernel<Wire, T, MaxWorld, false>>(deal);
+    deal.one_shot ? start<small_norm_kernel<Wire, T, MaxWorld, true, Loops>>(deal)
+                  : start<small_norm_kernel<Wire, T, MaxWorld, false, Loops>>(deal);
   }
 
   [[nodiscard]] u64 call() const {
@@ -63,8 +65,10 @@ void launch_rms_norm(const NormLaunch<T>& launch) {
   using Usual = NormCodec<Codec, T, Cast, 16>;
   if (launch.plan.algorithm == Algorithm::kPipelined)
     return launch.template pipelined<NormCodec<Codec, T, Cast, 32>>();
-  launch.plan.packet_values == Fine::kValues ? launch.template low_latency<Fine>()
-                                             : launch.template low_latency<Usual>();
+  if constexpr (Fine::kValues < Usual::kValues) {
+    if (launch.plan.packet_values == Fine::kValues) return launch.template low_latency<Fine, false>();
+  }
+  launch.template low_latency<Usual, true>();
 }
 
 }  // namespace detail

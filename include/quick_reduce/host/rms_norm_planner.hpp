@@ -60,29 +60,40 @@ class NormPlanner {
     return is_one_turn ? finest : make(NormCodec<Codec, T, NoCast, 16>{});
   }
 
-  /// Rows that are too long for one compute unit to be quick are split, if they are few and exact. Otherwise
-  /// blocks grow while that takes fewer turns or, up to a point, while there are more of them than compute
-  /// units.
+  /// A block for each part of each row, if that many fit. While compute units are idle it pays for rows of
+  /// middle length too, except between two ranks.
   template <class Wire>
-  [[nodiscard]] NormPlan spread(Algorithm algorithm) const {
-    constexpr int kLongRow = 4096;
-    const int most_threads = arch::kWaveSize > 1 ? Rows::kMaxThreads : 1;
-    for (int threads = Schedule::kMaxThreads; threads <= most_threads && hidden_ > kLongRow; threads *= 2) {
+  [[nodiscard]] std::optional<NormPlan> split(Algorithm algorithm) const {
+    constexpr int kLongRow = 8192;
+    if (arch::kWaveSize == 1 || hidden_ <= (view_.world() <= 2 ? kLongRow : kLongRow / 2))
+      return std::nullopt;
+    for (const int threads : {Rows::kMaxThreads / 2, Rows::kMaxThreads}) {
       NormPlan plan = shape<Wire>({algorithm, budget(threads), threads}, true);
       if (plan.rows.split == 1) continue;
       plan.blocks = max(tokens_ * plan.rows.split, 1);
-      return plan;
+      if (hidden_ > kLongRow || !is_crowded(plan)) return plan;
     }
+    return std::nullopt;
+  }
 
+  [[nodiscard]] bool is_crowded(const NormPlan& plan) const {
+    return plan.blocks * view_.device_ranks > view_.compute_units;
+  }
+
+  /// Blocks grow while that takes fewer turns or, up to a point, while they are crowded.
+  template <class Wire>
+  [[nodiscard]] NormPlan spread(Algorithm algorithm) const {
+    if (const auto plan = split<Wire>(algorithm)) return *plan;
     const auto with = [&](int threads) {
       const Rows rows = shape<Wire>({algorithm, 1, threads}, false).rows;
       return shape<Wire>({algorithm, std::clamp(rows.groups(), 1, budget(rows.threads())), threads}, false);
     };
     const int enough_threads = algorithm == Algorithm::kPipelined ? 192 : 129;
     NormPlan best = with(arch::kWaveSize);
-    for (int threads = 2 * arch::kWaveSize; threads <= most_threads; threads *= 2) {
+    for (int threads = 2 * arch::kWaveSize; arch::kWaveSize > 1 && threads <= Rows::kMaxThreads;
+         threads *= 2) {
       const int turns = best.rows.groups();
-      if (turns <= 1 && best.blocks * view_.device_ranks <= view_.compute_units) break;
+      if (turns <= 1 && !is_crowded(best)) break;
       const NormPlan plan = with(threads);
       if (10 * plan.rows.groups() < 9 * turns ||
           (plan.rows.groups() <= turns && best.rows.threads() < enough_threads))
