@@ -362,10 +362,14 @@ TEST_CASE("bad arguments are refused by name, and no tokens are no error") {
     refused("options.row_length", [](auto&, auto& options) { options.row_length = 32; });
     refused("schedule.blocks",
             [](auto&, auto& options) { options.schedule = qr::Schedule{qr::Algorithm::kTwoShot, 0}; });
-    ranks[0].all_reduce_rms_norm(qr::RmsNorm<Bf16>{0, 64}, qr::Level::kFp, ranks.stream(0));
+    const qr::RmsNorm<Bf16> empty{0, 64};
+    qr::Options one_block;
+    one_block.schedule = qr::Schedule{qr::Algorithm::kTwoShot, 1, 32};
+    ranks[0].all_reduce_rms_norm(empty, qr::Level::kFp, ranks.stream(0));
+    ranks[0].all_reduce_rms_norm(empty, qr::Level::kFp, ranks.stream(0), one_block);
     ranks[0].all_reduce_rms_norm(good, qr::Level::kFp, ranks.stream(0));
   };
   const auto result = run_norm(ranks, inputs, shape, call, 1);
-  CHECK(ranks[0].completed_calls(ranks.stream(0)) == 2);
+  CHECK(ranks[0].completed_calls(ranks.stream(0)) == 3);
   check_exact(ranks, result, inputs, shape);
 }

@@ -163,7 +163,7 @@ class RowTeam {
     }
   }
 
-  /// Each mailbox is written once in a kernel, so emptying it needs no ordering.
+  /// Each mailbox is written once in a kernel, so it need only be empty by the time that the next one starts.
   QR_DEVICE void hear_others() const {
     arch::converge();  // Every lane of a wave tells before any of them polls.
     const u32 own_runs = static_cast<u32>(rows_.team) / kRunLanes;
@@ -177,6 +177,7 @@ class RowTeam {
       arch::store_relaxed(box, u64{0});
       storage_.partials[static_cast<int>(turn_)][static_cast<int>(run)] = bit_cast<Float2>(word & ~kArrived);
     }
+    arch::drain();
     channel_.agree();
   }
 

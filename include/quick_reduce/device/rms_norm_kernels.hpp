@@ -14,10 +14,9 @@ struct NormStorage {
   RowStorage rows;
 };
 
-/// For aligned tensors whose rows have one part, in one exchange for each group, of which there is
-/// only one unless it `Loops`. Its time goes into one
-/// thread's instructions, so it knows all that it can at compile time, and has its first addresses before it
-/// may start.
+/// For aligned tensors whose rows have one part, in one exchange for each group, of which there is only one
+/// unless it `Loops`. Its time goes into one thread's instructions, so it knows all that it can at compile
+/// time, and has its first addresses before it may start.
 template <class Codec, class T, int MaxWorld, bool OneShot, bool Loops>
 QR_KERNEL void QR_LAUNCH_BOUNDS(Rows::kMaxThreads, 1)
     small_norm_kernel(QR_ARGUMENT View view, QR_ARGUMENT RmsNorm<T> norm, QR_ARGUMENT Rows given,

@@ -52,7 +52,9 @@ void enqueue_rms_norm(const NextCall& next, const View& view, const RmsNorm<T>& 
   };
   const std::array<const void*, 6> tensors{norm.input,        norm.residual, norm.weight,
                                            norm.new_residual, norm.output,   norm.fp8_output};
-  plan.rows.aligned = norm.hidden % kRowUnit == 0 && std::all_of(tensors.begin(), tensors.end(), is_aligned);
+  // The kernels for aligned rows read the weights first, and an empty call need not have any.
+  plan.rows.aligned = norm.tokens > 0 && norm.hidden % kRowUnit == 0 &&
+                      std::all_of(tensors.begin(), tensors.end(), is_aligned);
   next.enqueue(plan.blocks, [&](const View& turn) {
     launch_rms_norm<Codec, T, Cast>({turn, norm, call.partition(view.world(), plan.algorithm), plan, stream});
   });
