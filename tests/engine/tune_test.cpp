@@ -348,11 +348,18 @@ TEST_CASE_FIXTURE(Cache, "caches that differ are ignored by all ranks, and then 
   expect(1, "other.json' of rank 1 is corrupt", paths);
 }
 
+TEST_CASE_FIXTURE(Cache, "a rank that cannot read its cache costs the others none of their plans") {
+  tune(ranks, {shape_of(8)}, {path});
+  expect(1, "Is a directory", {path, directory});
+  CHECK(tune(ranks, {shape_of(8)}, {path}).report.measured == 0);
+}
+
 TEST_CASE_FIXTURE(Cache, "what is not a cache of this release is left alone, and tuning still works") {
   fs::create_directories(directory);
   for (const auto& [text, words] :
        {std::pair{"notes", "is not a tuning cache"},
         std::pair{R"({"hidden_size": 896})", "is not a tuning cache"},
+        std::pair{"{\"step\": 1}\n{\"step\": 2}\n", "is not a tuning cache"},
         std::pair{R"({"quick_reduce_tuning_cache": 2})", "from a later release"}}) {
     write(path, text);
     CHECK(expect(1, words).report.warnings.back().find("not stored") != std::string::npos);

@@ -4,11 +4,12 @@ import gc
 import os
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
 import torch
-from ranks import DEVICE, ON_GPU, on_ranks
+from ranks import DEVICE, ON_GPU, assert_equal, on_ranks, problem
 
 from quick_reduce import Communicator, QuickAllReduce
 
@@ -45,10 +46,24 @@ def test_after_the_process_group_and_at_exit(tmp_path):
         for rank in range(2)
     ]
     try:
-        assert [(rank.communicate(timeout=120)[0], rank.returncode) for rank in ranks] == [("done\n", 0)] * 2
+        for rank in ranks:
+            lines = rank.communicate(timeout=120)[0].splitlines()
+            assert ([line for line in lines if not line.startswith("[Gloo]")], rank.returncode) == (
+                ["done"],
+                0,
+            )
     finally:
         for rank in ranks:
             rank.kill()
+
+
+@on_ranks(2)
+def test_leaving_a_with_block_waits_for_a_late_peer():
+    mine, expected = problem(64)
+    with Communicator() as comm:
+        time.sleep(4 * comm.rank)
+        out = comm.all_reduce(mine)
+    assert_equal(out, expected)
 
 
 @pytest.mark.skipif(ON_GPU, reason="it counts the host back end's mappings")

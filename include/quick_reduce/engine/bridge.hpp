@@ -36,7 +36,7 @@ class Bridge {
     network_ = {};
     run_patiently(std::chrono::milliseconds(500), [device = view_.device, scratch = std::move(scratch_),
                                                    state = std::move(state_)]() mutable {
-      const DeviceScope scope(device);
+      use_device(device);
       arch::synchronize_device();
       scratch.reset();
       state.reset();

@@ -47,8 +47,8 @@ class TuningCache {
         "It is ignored");
     if (!read) return {};
     const int dissenter = first_dissenter(all_gather_, view_.world(), plans.digest());
-    trusted_ = dissenter == 0;
-    if (trusted_) return plans;
+    if (dissenter == 0) return plans;
+    copies_differ_ = true;
     warnings_.push_back(
         concat("the tuning cache differs between ranks 0 and ", dissenter, ". It is ignored"));
     return {};
@@ -93,7 +93,7 @@ class TuningCache {
     try {
       document = CacheDocument(text);
       const TunedPlans earlier = usable_plans(document);
-      if (!trusted_) return;  // Or ranks that had different plans would have them for ever.
+      if (copies_differ_) return;  // Or ranks that had different plans would have them for ever.
       for (const auto& entry : earlier.entries()) plans.add(entry.second);
     } catch (const CacheDocument::Foreign&) {
       throw;
@@ -132,7 +132,7 @@ class TuningCache {
   const AllGather& all_gather_;
   std::filesystem::path path_;
   Json key_;
-  bool trusted_ = false;
+  bool copies_differ_ = false;
   std::vector<std::string> warnings_;
 };
 

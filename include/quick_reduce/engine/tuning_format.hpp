@@ -84,9 +84,7 @@ class CacheDocument {
 
   /// Throws Foreign, or else another exception if the text is a damaged cache.
   explicit CacheDocument(const std::string& text) {
-    const std::size_t start = text.find_first_not_of(std::string_view(" \t\r\n\0", 5));
-    if (start != std::string::npos && text[start] != '{' && text.find(kMarker) == std::string::npos)
-      throw Foreign("is not a tuning cache");
+    if (!may_be_one(text)) throw Foreign("is not a tuning cache");
     json_ = Json::parse(text);
     if (!json_.contains(kMarker)) throw Foreign("is not a tuning cache");
     const int format = json_.at(kMarker).get<int>();
@@ -128,6 +126,14 @@ class CacheDocument {
   [[nodiscard]] std::string text() const { return json_.dump(1) + "\n"; }
 
  private:
+  /// A damaged cache has its marker, unless it was cut off or zeroed before the marker's end.
+  static bool may_be_one(const std::string& text) {
+    std::string visible;
+    std::copy_if(text.begin(), text.end(), std::back_inserter(visible),
+                 [](unsigned char letter) { return letter > ' '; });
+    return text.find(kMarker) != std::string::npos || concat("{\"", kMarker).rfind(visible, 0) == 0;
+  }
+
   /// In any order of their fields.
   static bool are_equal(const Json& a, const Json& b) {
     const auto fields = b.items();

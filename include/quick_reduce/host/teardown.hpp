@@ -67,7 +67,7 @@ struct Holdings {
 inline void release(Holdings holdings) {
   // First, so that the workspace stays even if something below fails.
   Graveyard::get().add(holdings.own);
-  const DeviceScope scope(holdings.own->device());
+  use_device(holdings.own->device());
   arch::synchronize_device();
   holdings.own->mark(holdings.mappings, false);
   holdings.mappings.clear();

@@ -35,8 +35,8 @@ class Communicator:
     """One rank of `group`, on `device`. All its ranks make one together, and then the same calls in order.
 
     A call runs on the current stream, and can be captured or compiled. It takes contiguous tensors on
-    `device`, and passes to torch.distributed what `supports` denies. `level` is the most loss allowed, where
-    a call names none of its own. No gradients flow.
+    `device`, and passes those that `supports` denies to torch.distributed. `level` is the most loss allowed,
+    where a call names none of its own. No gradients flow.
 
     Ranks with the same `node` name count as one node, and by default those on one machine do. If `group`
     spans nodes and is only part of the job, `across` must group the ranks in this one's place on each node.
@@ -246,11 +246,19 @@ class Communicator:
         return find(self._handle).completed_calls()
 
     def close(self) -> None:
-        """It is not collective and may be repeated, also once the process group is gone."""
+        """It is not collective and may be repeated, also once the process group is gone.
+
+        A call in flight gets two seconds to hear from its peers, and then fills its output with NaN.
+        """
         _rank.close(self._handle)
 
     def __enter__(self) -> "Communicator":
         return self
 
-    def __exit__(self, *exception: object) -> None:
-        self.close()
+    def __exit__(self, exception: object, *_: object) -> None:
+        """Unlike `close`, it waits for the current stream's calls, however late the peers are."""
+        try:
+            if exception is None:
+                _rank.finish(self._handle)
+        finally:
+            self.close()

@@ -78,6 +78,10 @@ class Group:
         # Every process of the job must take part in making a group.
         if self.world == dist.get_world_size() and all(self.gather(across is None)):
             backend = dist.get_backend_config(self.group)
+            if self._uses_nccl(
+                self.group
+            ):  # Its watchdog ends the process, so our own timeout must come first.
+                timeout += timedelta(seconds=30)
             across = [dist.new_group(column, timeout, backend) for column in columns][local_rank]
         expected = sorted(columns[local_rank])
         fits = across is not None and sorted(dist.get_process_group_ranks(across)) == expected

@@ -225,6 +225,17 @@ def check(handle: int) -> None:
         kernels.check()
 
 
+def finish(handle: int) -> None:
+    """Waits for the current stream, and raises if a call fails meanwhile."""
+    try:
+        check(handle)
+    except Error:
+        return  # It is closed or has failed, so nothing is waiting.
+    if not is_capturing():
+        find(handle).completed_calls()
+        check(handle)
+
+
 def abort(handle: int) -> None:
     if (rank := _ranks.get(handle)) is not None and rank.kernels is not None:
         rank.kernels.abort()

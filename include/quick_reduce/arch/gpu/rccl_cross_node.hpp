@@ -26,7 +26,7 @@ class RcclSum : public std::enable_shared_from_this<RcclSum> {
   ~RcclSum() {
     if (aborted_) return;
     detail::run_patiently(kPatience, [device = device_, communicator = communicator_] {
-      const DeviceScope scope(device);
+      detail::use_device(device);
       ncclCommDestroy(communicator);
     });
   }
@@ -49,7 +49,7 @@ class RcclSum : public std::enable_shared_from_this<RcclSum> {
   void abort() noexcept {
     if (aborted_.exchange(true)) return;
     detail::run_patiently(kPatience, [self = shared_from_this()] {
-      const DeviceScope scope(self->device_);
+      detail::use_device(self->device_);
       if (self->enqueueing_.try_lock_for(kPatience)) self->enqueueing_.unlock();
       ncclCommAbort(self->communicator_);
     });
