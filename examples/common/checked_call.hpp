@@ -2,7 +2,7 @@
 //
 // Its data differs by rank, index and call, yet every codec carries it without loss: each value is a small
 // integer of the rank's times a common one from -8 to 7, and every fourth of those is -8. So results must be
-// exact. The levels with fewer or uneven steps get -8, -4, -2, 0, 2 and 4 only.
+// exact. INT3 and FP4, with their few steps, get even ones from -4 to 4 otherwise, and FP4's peak is -6.
 #pragma once
 
 #include "elementwise.hpp"
@@ -31,13 +31,14 @@ struct Pattern {
   qr::i64 count;
   int rank;
   int world;
-  bool coarse;
+  qr::Level level;
 
   [[nodiscard]] QR_DEVICE float of(int source, qr::i64 piece, qr::i64 i) const {
     const auto fine = static_cast<int>(qr::detail::hash(tally->calls, piece, i, 0) >> 60U) - 8;
-    const int common = coarse ? fine % 3 * 2 : fine;
+    const int common = level == qr::Level::kInt3 || level == qr::Level::kFp4 ? fine % 3 * 2 : fine;
+    const int peak = level == qr::Level::kFp4 ? -6 : -8;
     const auto own = static_cast<int>(qr::detail::hash(tally->calls, source, 0) >> 32U & 0xffffU) % 3 + 1;
-    return static_cast<float>((i % 4 == 0 ? -8 : common) * own);
+    return static_cast<float>((i % 4 == 0 ? peak : common) * own);
   }
 
   [[nodiscard]] QR_DEVICE float input(qr::i64 i) const {
@@ -96,12 +97,8 @@ class Checker {
     T* output =
         reinterpret_cast<T*>((call.in_place ? input_ : output_).data()) + call.offset + (scatters ? own : 0);
 
-    const Pattern pattern{tally_.data(),
-                          call.operation,
-                          static_cast<qr::i64>(call.count),
-                          communicator.rank(),
-                          communicator.world(),
-                          call.level == qr::Level::kInt3 || call.level == qr::Level::kFp4};
+    const Pattern pattern{tally_.data(),       call.operation,       static_cast<qr::i64>(call.count),
+                          communicator.rank(), communicator.world(), call.level};
     for_each_index(scatters ? whole : call.count, stream, FillPattern<T>{pattern, input});
     run(communicator, call.operation, input, output, call.count, call.level, stream, call.options);
     for_each_index(gathers ? whole : call.count, stream, VerifyPattern<T>{pattern, output});

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <quick_reduce/block/rows.hpp>
+#include <quick_reduce/codec/fp.hpp>
 #include <quick_reduce/host/planner.hpp>
 
 QR_BEGIN_NAMESPACE
