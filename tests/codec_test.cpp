@@ -5,21 +5,25 @@
 
 namespace {
 
+template <class C>
+constexpr int kBits = (C::Codec::kBytes - 2) / 4;
+
+template <class C>
+constexpr bool kRotates = std::is_same_v<typename C::Codec, qr::AccurateInt<kBits<C>, typename C::T>>;
+
 template <class Named, class Tensor, class Cast = qr::NoCast>
 struct Case {
   using T = Tensor;
   using Codec = qr::CodecFor<Named, T, Cast>;
   using Block = qr::Values<T, 32>;
   using Packet = qr::Packet<Codec::kBytes>;
-  [[maybe_unused]] static constexpr int kBits = (Codec::kBytes - 2) / 4;
-  [[maybe_unused]] static constexpr bool kRotates = std::is_same_v<Named, qr::AccurateInt<kBits>>;
 
   static qr::Values<float, 32> round_trip(const Block& block) { return Codec::decode(Codec::encode(block)); }
 
   /// Over the type's whole range, subnormals too: dense, sparse, one-sided, with both extremes, and with
   /// outliers.
   static std::vector<Block> random_blocks(int count) {
-    std::mt19937 random(kBits);
+    std::mt19937 random(kBits<Case>);
     std::uniform_real_distribution<float> uniform(-1, 1);
     std::uniform_real_distribution<float> exponents(qr::kIsHalf<T> ? -24 : -133, qr::kIsHalf<T> ? 17 : 129);
     std::vector<Block> blocks;
@@ -95,21 +99,21 @@ TEST_CASE_TEMPLATE("a codec keeps its error bound and stays in range, at any mag
     for (int i = 0; i < 32; ++i) magnitude = std::max<double>(magnitude, std::abs(block[i]));
     // What a sum takes for the magnitude must cover the error too.
     const double told = C::Codec::magnitude(packet);
-    wrong += told <= (C::kRotates ? 2.1 : 1.004) * magnitude + 0x1p-131 ? 0 : 1;
+    wrong += told <= (kRotates<C> ? 2.1 : 1.004) * magnitude + 0x1p-131 ? 0 : 1;
     for (int i = 0; i < 32; ++i) {
       const double excess = std::abs(static_cast<double>(decoded[i]) - block[i]) - 0x1p-133;
       if (excess > 0) worst = std::max(worst, excess / std::min(magnitude, 1.004 * told));
       wrong += std::abs(decoded[i]) <= qr::kLargest<typename C::T> ? 0 : 1;
-      wrong += !C::kRotates && block[i] == 0 && decoded[i] != 0 ? 1 : 0;
+      wrong += !kRotates<C> && block[i] == 0 && decoded[i] != 0 ? 1 : 0;
     }
   }
   CHECK(wrong == 0);
   CHECK(worst <= C::Codec::kError);
-  CHECK(worst >= (C::kRotates ? 0.3 : 0.66) * C::Codec::kError);  // The bound is not slack.
+  CHECK(worst >= (kRotates<C> ? 0.3 : 0.66) * C::Codec::kError);  // The bound is not slack.
 }
 
 TEST_CASE_TEMPLATE("a rotation never adds to a block's error", C, ACCURATE_CASES) {
-  using Plain = Case<Int<C::kBits>, typename C::T>;
+  using Plain = Case<Int<kBits<C>>, typename C::T>;
   const auto distance = [](const auto& a, const auto& b) {
     double squares = 0;
     for (int i = 0; i < 32; ++i) squares += std::pow(static_cast<double>(a[i]) - b[i], 2);
@@ -119,7 +123,7 @@ TEST_CASE_TEMPLATE("a rotation never adds to a block's error", C, ACCURATE_CASES
   int worse = 0;
   for (const auto& block : C::random_blocks(10'000)) {
     const auto packet = C::Codec::encode(block);
-    const qr::detail::RotationTag tag(packet.words[C::kBits]);
+    const qr::detail::RotationTag tag(packet.words[kBits<C>]);
     const double size = distance(block, typename C::Block{});
     if (size < 0x1p-60 || size > 0x1p60) continue;
     ++kinds.at(tag.is_rotated() ? 1 + (tag.is_whole() ? 1 : 0) : 0);
@@ -153,10 +157,10 @@ TEST_CASE("a rotation's tag holds every scale") {
 }
 
 TEST_CASE_TEMPLATE("every value of a float format survives in every position", C, FLOAT_CASES) {
-  using Format = std::conditional_t<C::kBits == 8, qr::E4m3, qr::E2m1>;
-  constexpr float kPeak = C::kBits == 8 ? 256 : 6;
+  using Format = std::conditional_t<kBits<C> == 8, qr::E4m3, qr::E2m1>;
+  constexpr float kPeak = kBits<C> == 8 ? 256 : 6;
   int wrong = 0;
-  for (qr::u32 code = 0; code < 1U << C::kBits; ++code) {
+  for (qr::u32 code = 0; code < 1U << kBits<C>; ++code) {
     const auto block = C::Block::from([&](int i) {
       const float value = Format::widen(code + 7 * i).x;
       return 3 * (std::abs(value) <= kPeak && i != static_cast<int>(code / 2 % 32) ? value : -kPeak);
@@ -167,8 +171,8 @@ TEST_CASE_TEMPLATE("every value of a float format survives in every position", C
       wrong += decoded[i] == block[i] ? 0 : 1;
       // gfx942 reads the same bytes in its own format.
       const auto byte = packet.words[i / 4] >> (i % 4 * 8);
-      wrong += C::kBits == 8 && qr::E4m3Fnuz::widen(byte).x * 2 * C::Codec::magnitude(packet) / kPeak !=
-                                    decoded[i] * (packet.words[C::kBits] >= 0x8000 ? -1 : 1)
+      wrong += kBits<C> == 8 && qr::E4m3Fnuz::widen(byte).x * 2 * C::Codec::magnitude(packet) / kPeak !=
+                                    decoded[i] * (packet.words[kBits<C>] >= 0x8000 ? -1 : 1)
                    ? 1
                    : 0;
     }
@@ -177,7 +181,7 @@ TEST_CASE_TEMPLATE("every value of a float format survives in every position", C
 }
 
 TEST_CASE_TEMPLATE("every code survives in every position", C, INT_CASES, ACCURATE_CASES) {
-  constexpr int kHalfRange = 1 << (C::kBits - 1);
+  constexpr int kHalfRange = 1 << (kBits<C> - 1);
   int wrong = 0;
   for (int peak = 0; peak < 32; ++peak) {
     for (int code = 0; code < 2 * kHalfRange; ++code) {

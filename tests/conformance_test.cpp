@@ -80,7 +80,7 @@ struct Overfull : ByteCodec {
 
   template <class U>
   static qr::Packet<kBytes> encode(const qr::Values<U, kValues>& values) {
-    return {ByteCodec::encode(values).words};
+    return qr::bit_cast<qr::Packet<kBytes>>(ByteCodec::encode(values));
   }
   static Floats decode(const qr::Packet<kBytes>& packet, float weight) {
     return ByteCodec::decode({packet.words}, weight);

@@ -350,7 +350,7 @@ TEST_CASE("bad arguments are refused by name, and no tokens are no error") {
     };
     refused("norm.hidden must be 1 to 16384", [](auto& norm, auto&) { norm.hidden = 16385; });
     refused("norm.hidden", [](auto& norm, auto&) { norm.hidden = 0; });
-    refused("norm.tokens", [](auto& norm, auto&) { norm.tokens = -1; });
+    refused("norm.tokens", [](auto& norm, auto&) { norm.tokens = SIZE_MAX; });
     refused("norm.epsilon", [](auto& norm, auto&) { norm.epsilon = -1; });
     refused("norm.weight is null", [](auto& norm, auto&) { norm.weight = nullptr; });
     refused("norm.fp8_scales is null", [](auto& norm, auto&) { norm.fp8_scales = nullptr; });
