@@ -127,9 +127,9 @@ TEST_CASE_TEMPLATE("a minifloat follows its table of values, and saturates", For
   CHECK(table[nearest_code(table, INFINITY)] == Format::kLargest);
 
   // Every bf16, which includes every value and tie, beside the floats just above and below it.
-  std::vector<qr::Float2> inputs;
-  for (qr::u32 bits = 0; bits < 1U << 17U; ++bits)
-    inputs.push_back({bit_cast<float>(bits << 16U), bit_cast<float>((bits << 16U) + (bits >> 16U) * 2 - 1)});
+  std::vector<qr::Float2> inputs(1U << 17U);
+  for (qr::u32 bits = 0; bits < inputs.size(); ++bits)
+    inputs[bits] = {bit_cast<float>(bits << 16U), bit_cast<float>((bits << 16U) + (bits >> 16U) * 2 - 1)};
   const auto stream = qr::arch::make_stream();
   const common::Buffer<qr::Float2> from(inputs, stream.get());
   const common::Buffer<Converted> to(inputs.size());

@@ -160,9 +160,32 @@ void check_exact(Ranks& ranks, const Result<T>& result, const Inputs<T>& inputs,
   check_norm(result, inputs, shape);
 }
 
-qr::Options scheduled(qr::Algorithm algorithm, int threads, int depth) {
+/// A batch-invariant all-reduce of rows that are padded and reordered to have the norm's quantization blocks.
+std::vector<Bf16> all_reduce_in_norm_blocks(Ranks& ranks, const Tensors<Bf16>& parts, std::size_t hidden,
+                                            qr::Level level) {
+  constexpr std::size_t kBlocks = kOnGpu ? 8 : 1;  // That take turns with runs of 8 values.
+  constexpr std::size_t kSpan = 32 * kBlocks;
   qr::Options options;
-  options.schedule = qr::Schedule{algorithm, 2, threads, depth};
+  options.row_length = (hidden + kSpan - 1) / kSpan * kSpan;
+  const auto place = [&](std::size_t i) {
+    const std::size_t column = i % hidden;
+    const std::size_t run = column % kSpan / 8;
+    return i / hidden * options.row_length + column / kSpan * kSpan + run % kBlocks * 32 + run / kBlocks * 8 +
+           column % 8;
+  };
+  std::vector<Bf16> sums(parts[0].size());
+  auto reordered = constant_tensors<Bf16>(ranks.world(), sums.size() / hidden * options.row_length, 0);
+  for (int rank = 0; rank < ranks.world(); ++rank) {
+    for (std::size_t i = 0; i < sums.size(); ++i) reordered[rank][place(i)] = parts[rank][i];
+  }
+  const auto result = all_reduce(ranks, reordered, level, options);
+  for (std::size_t i = 0; i < sums.size(); ++i) sums[i] = result[place(i)];
+  return sums;
+}
+
+qr::Options scheduled(qr::Algorithm algorithm, int threads, int depth, int blocks = 2) {
+  qr::Options options;
+  options.schedule = qr::Schedule{algorithm, blocks, threads, depth};
   return options;
 }
 
@@ -209,8 +232,7 @@ TEST_CASE("a row that is split over blocks gets the same bits, call after call")
     for (const auto algorithm : {qr::Algorithm::kOneShot, qr::Algorithm::kTwoShot}) {
       std::swap(inputs.parts[0], inputs.residual);
       inputs.residual[0] = qr::from_float<Bf16>(100);
-      qr::Options split = scheduled(algorithm, kOnGpu ? 256 : 1, 0);
-      split.schedule->blocks = 4;
+      const qr::Options split = scheduled(algorithm, kOnGpu ? 256 : 1, 0, 4);
       const auto result = run_level(ranks, inputs, shape, qr::Level::kFp, split);
       check_exact(ranks, result, inputs, shape);
       const auto whole = scheduled(qr::Algorithm::kPipelined, kOnGpu ? 256 : 1, 0);
@@ -251,14 +273,14 @@ TEST_CASE("every level sums as the all-reduce does, and a row does not depend on
       qr::Options invariant = scheduled(qr::Algorithm::kPipelined, kOnGpu ? 256 : 1, 0);
       invariant.row_length = hidden;
       const auto batch = run_level(ranks, inputs, shape, level, invariant);
-      CHECK(common::same_bits(batch.residual,
-                              added(all_reduce(ranks, inputs.parts, level, invariant), inputs.residual)));
+      const auto sums = all_reduce_in_norm_blocks(ranks, inputs.parts, hidden, level);
+      CHECK(common::same_bits(batch.residual, added(sums, inputs.residual)));
       check_norm(batch, inputs, shape);
 
       Inputs<Bf16> last = inputs;
       for (auto& part : last.parts) part = piece(part, shape.tokens - 1, hidden);
       last.residual = piece(last.residual, shape.tokens - 1, hidden);
-      invariant.schedule->algorithm = qr::Algorithm::kTwoShot;
+      invariant.schedule = scheduled(qr::Algorithm::kTwoShot, kOnGpu ? 256 : 1, 0).schedule;
       CHECK(run_level(ranks, last, {1, hidden}, level, invariant)
                 .same_bits({piece(batch.residual, shape.tokens - 1, hidden),
                             piece(batch.output, shape.tokens - 1, hidden),

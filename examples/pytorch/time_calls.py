@@ -37,12 +37,16 @@ def main() -> None:
     kernels = find(handle).kernels
     assert kernels is not None
     bursts = {
+        "torch.empty_like(x)": burst_of(lambda: torch.empty_like(x)),
         "C++ all_reduce": lambda: kernels.repeat_all_reduce(x.data_ptr(), y.data_ptr(), 4096, stream, CALLS),
         "all_reduce(x, out=y)": burst_of(lambda: comm.all_reduce(x, out=y)),
         "all_reduce(x)": burst_of(lambda: comm.all_reduce(x)),
         "quick_all_reduce(x, out=y)": burst_of(lambda: quick.quick_all_reduce(x, out=y)),
         "quick_all_reduce(x)": burst_of(lambda: quick.quick_all_reduce(x)),
         "qr_all_reduce(h, x, y, 0, False)": burst_of(lambda: ops.qr_all_reduce(handle, x, y, 0, False)),
+        "C++ all_reduce_rms_norm": lambda: kernels.repeat_rms_norm(
+            y.data_ptr(), residual.data_ptr(), weight.data_ptr(), 4096, stream, CALLS
+        ),
         "all_reduce_rms_norm, in place": burst_of(
             lambda: comm.all_reduce_rms_norm(y, residual, weight, out=y, new_residual=residual)
         ),
@@ -59,9 +63,12 @@ def main() -> None:
     print(
         f"{torch.cuda.get_device_name()}, torch {torch.__version__}: median microseconds a call, and over C++"
     )
+    baseline = 0.0
     for name, samples in times.items():
         median = statistics.median(samples)
-        print(f"{name:34} {median:6.2f} {median - statistics.median(times['C++ all_reduce']):+6.2f}")
+        if name.startswith("C++"):
+            baseline = median
+        print(f"{name:34} {median:6.2f} {median - baseline:+6.2f}")
     dist.destroy_process_group()
 
 

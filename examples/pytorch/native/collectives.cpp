@@ -63,7 +63,7 @@ void rms_norm(const Rank& self, qr::Dtype dtype, std::size_t tokens, std::size_t
   });
 }
 
-/// What time_calls.py compares with: the C++ call alone.
+/// What time_calls.py compares with: the C++ calls alone, on `count` fp16 values.
 void repeat_all_reduce(const Rank& self, Address input, Address output, std::size_t count, Address stream,
                        int times) {
   self.run([&](Member& member) {
@@ -74,6 +74,18 @@ void repeat_all_reduce(const Rank& self, Address input, Address output, std::siz
   });
 }
 
+void repeat_rms_norm(const Rank& self, Address row, Address residual, Address weight, std::size_t count,
+                     Address stream, int times) {
+  qr::RmsNorm<qr::Half> norm{1, count};
+  norm.input = norm.output = from_address<qr::Half*>(row);
+  norm.residual = norm.new_residual = from_address<qr::Half*>(residual);
+  norm.weight = from_address<const qr::Half*>(weight);
+  self.run([&](Member& member) {
+    for (int call = 0; call < times; ++call)
+      member.local().all_reduce_rms_norm(norm, qr::Level::kFp, from_address<qr::Stream>(stream));
+  });
+}
+
 }  // namespace
 
 void bind_collectives(nb::class_<Rank>& rank) {
@@ -81,5 +93,6 @@ void bind_collectives(nb::class_<Rank>& rank) {
       .value("E4M3", qr::Fp8Format::kE4m3)
       .value("E4M3_FNUZ", qr::Fp8Format::kE4m3Fnuz);
   rank.attr("MAX_HIDDEN") = qr::RmsNorm<float>::kMaxHidden;
-  rank.def("collective", collective).def("rms_norm", rms_norm).def("repeat_all_reduce", repeat_all_reduce);
+  rank.def("collective", collective).def("rms_norm", rms_norm);
+  rank.def("repeat_all_reduce", repeat_all_reduce).def("repeat_rms_norm", repeat_rms_norm);
 }

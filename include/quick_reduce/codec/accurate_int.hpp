@@ -128,14 +128,4 @@ struct AccurateInt {
   }
 };
 
-namespace detail {
-
-template <class Codec>
-inline constexpr bool kIsAccurate = false;
-
-template <int Bits, class Tensor>
-inline constexpr bool kIsAccurate<AccurateInt<Bits, Tensor>> = true;
-
-}  // namespace detail
-
 QR_END_NAMESPACE

@@ -19,9 +19,7 @@ from ._device import current_stream, lacks_kernels, resolve
 from ._errors import Error, ErrorCode, refusal
 from ._group import DTYPES, Group
 from ._operators import ops
-from ._rank import METHODS, OPERATIONS, Rank, find, parse_level
-
-_MAX_HIDDEN: int = native.Rank.MAX_HIDDEN
+from ._rank import MAX_HIDDEN, METHODS, OPERATIONS, Rank, find, parse_level
 
 
 class TuneReport(NamedTuple):
@@ -84,7 +82,7 @@ class Communicator:
             raise refusal(f"operation must be one of {METHODS}, not {operation!r}")
         fits = True
         if operation == "all_reduce_rms_norm":
-            fits = tensor.dim() > 0 and 0 < tensor.shape[-1] <= _MAX_HIDDEN
+            fits = tensor.dim() > 0 and 0 < tensor.shape[-1] <= MAX_HIDDEN
         elif operation == "reduce_scatter":
             fits = tensor.dim() > 0 and tensor.shape[0] % self.world_size == 0
         takes = tensor.dtype in DTYPES and tensor.device == self.device and tensor.is_contiguous()

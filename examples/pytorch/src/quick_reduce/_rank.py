@@ -7,6 +7,7 @@ import atexit
 import contextlib
 import functools
 import itertools
+import math
 
 import torch
 
@@ -24,6 +25,7 @@ FP8_FORMATS = {
 }
 OPERATIONS = dict(native.Operation.__members__)
 METHODS = (*OPERATIONS, "all_reduce_rms_norm")
+MAX_HIDDEN: int = native.Rank.MAX_HIDDEN
 _ALL_REDUCE = OPERATIONS["all_reduce"]
 
 parse_level = functools.cache(lambda name: native.parse_level(str(name)))
@@ -134,24 +136,26 @@ class Rank:
         """With `scales`, `out` is FP8."""
         try:
             level = parse_level(name)
-            dtype, count, hidden = inp.dtype, inp.numel(), inp.size(-1) if inp.dim() else 0
+            dtype, count, hidden = inp.dtype, inp.numel(), shape[-1] if (shape := inp.shape) else 0
             if hidden == 0 or not dtype.is_floating_point:
                 raise refusal(f"input must be rows of floating-point values, not {dtype} {list(inp.shape)}")
-            if not 0 <= eps < float("inf"):
+            if not 0 <= eps < math.inf:
                 raise refusal(f"eps must be finite and not negative, not {eps}")
             if scales is not None and out.dtype not in FP8_FORMATS:
                 raise refusal(f"the FP8 type must be float8_e4m3fn or float8_e4m3fnuz, not {out.dtype}")
             self._check("input", inp, dtype, count)
             self._check("residual", residual, dtype, count)
             self._check("weight", weight, dtype, hidden)
-            self._check("new_residual", new_residual, dtype, count)
-            self._check("out", out, dtype if scales is None else out.dtype, count)
+            if new_residual is not residual:
+                self._check("new_residual", new_residual, dtype, count)
+            if out is not inp:
+                self._check("out", out, dtype if scales is None else out.dtype, count)
             if scales is not None:
                 self._check("scales", scales, torch.float32, count // hidden)
         except Exception:
             self.forfeit()
             raise
-        fused = "all_reduce_rms_norm" in self.served and hidden <= native.Rank.MAX_HIDDEN
+        fused = "all_reduce_rms_norm" in self.served and hidden <= MAX_HIDDEN
         if self.kernels is not None and fused and dtype in DTYPES:
             self.kernels.rms_norm(
                 DTYPES[dtype],
