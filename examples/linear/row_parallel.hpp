@@ -31,12 +31,12 @@ QR_DEVICE void for_each_tile(const Product& product, Finish finish) {
 }
 
 template <class Tile>
-QR_KERNEL void QR_LAUNCH_BOUNDS(kThreads, 2) gemm(QR_ARGUMENT Product product) {
+QR_KERNEL void LINEAR_LAUNCH_BOUNDS(kThreads) gemm(QR_ARGUMENT Product product) {
   for_each_tile<Tile>(product, [](auto& /*values*/, int /*threads*/) {});
 }
 
 template <class Tile, class Codec>
-QR_KERNEL void QR_LAUNCH_BOUNDS(kThreads, 2)
+QR_KERNEL void LINEAR_LAUNCH_BOUNDS(kThreads)
     gemm_all_reduce(QR_ARGUMENT qr::View view, QR_ARGUMENT Product product) {
   qr::Channel channel(view, qr::block_shared<qr::ChannelStorage>());
   for_each_tile<Tile>(
