@@ -22,15 +22,16 @@ Row = dict[str, str]
 
 
 def print_table(rows: list[Row]) -> None:
-    print("| Ranks | Level | Bits | Error of the sums | KL divergence | Top-1 agreement | Perplexity |")
-    print("|---" * 7 + "|")
-    for row in sorted(rows, key=lambda row: (int(row["ranks"]), -float(row["bits"]), float(row["kl"]))):
-        name = row["codec"].replace("REF", "reference INT")
-        error, kl, top1, perplexity = (float(row[key]) for key in ["sum_error", "kl", "top1", "perplexity"])
-        print(
-            f"| {row['ranks']} | {name} | {float(row['bits']):g} | {error:.4f} | {kl:.4f} | {top1:.1%} "
-            f"| {perplexity:.2f} |"
-        )
+    """A line for each codec, whose cells list the group sizes from the largest down."""
+    codecs: dict[str, list[Row]] = {}
+    for row in sorted(rows, key=lambda row: (-int(row["ranks"]), float(row["kl"]))):
+        codecs.setdefault(row["codec"].replace("REF", "reference INT"), []).append(row)
+    formats = {"sum_error": ".4f", "kl": ".4f", "top1": ".1%", "perplexity": ".2f"}
+    print("| Level | Bits | Error of the sums | KL divergence | Top-1 agreement | Perplexity |")
+    print("|---" * 6 + "|")
+    for name, found in sorted(codecs.items(), key=lambda item: -float(item[1][0]["bits"])):
+        cells = [" / ".join(format(float(row[key]), spec) for row in found) for key, spec in formats.items()]
+        print(f"| {name} | {float(found[0]['bits']):g} | {' | '.join(cells)} |")
 
 
 def draw(rows: list[Row], path: Path) -> None:
