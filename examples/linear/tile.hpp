@@ -65,7 +65,8 @@ class Tile {
     for (int step = 0; step < product_.inputs; step += Depth) {
       qr::sync_block();
       QR_UNROLL
-      for (int i = 0; i < kStaged; ++i) storage.operands[slot(i) / kVectors][slot(i) % kVectors] = staged[i];
+      for (int i = 0; i < kStaged; ++i)
+        copy(storage.operands[slot(i) / kVectors][slot(i) % kVectors], staged[i]);
       qr::sync_block();
       staged = load(step + Depth);
       if (has_work) add_products(sums, storage, top, left);
@@ -94,6 +95,11 @@ class Tile {
     return i * kThreads + static_cast<unsigned>(qr::thread_index()) % kThreads;
   }
 
+  /// Assigned whole, the staged vectors would stay in scratch memory on AMD.
+  static QR_DEVICE void copy(qr::Vector& to, qr::Vector from) {
+    to = {{{from.words[0], from.words[1], from.words[2], from.words[3]}}};
+  }
+
   /// Zeros beyond the matrices' edges.
   [[nodiscard]] QR_DEVICE Staged load(int step) const {
     Staged staged{};
@@ -104,7 +110,7 @@ class Tile {
       const int k = step + static_cast<int>(slot(i) % kVectors) * 8;
       const T* matrix = of_x ? product_.x : product_.w;
       if (row < (of_x ? product_.tokens : product_.outputs) && k < product_.inputs)
-        staged[i] = *reinterpret_cast<const qr::Vector*>(matrix + qr::i64{row} * product_.inputs + k);
+        copy(staged[i], *reinterpret_cast<const qr::Vector*>(matrix + qr::i64{row} * product_.inputs + k));
     }
     return staged;
   }

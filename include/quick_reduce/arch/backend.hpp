@@ -38,12 +38,7 @@
 #define QR_HOST_DEVICE inline
 #else
 #define QR_KERNEL __global__
-#if defined(QR_BACKEND_HIP)
-// A lambda that stayed out of line would put all that it captures into scratch memory.
-#define QR_DEVICE __device__ __forceinline__ __attribute__((flatten))
-#else
 #define QR_DEVICE __device__ __forceinline__
-#endif
 #define QR_HOST_DEVICE __host__ __device__ __forceinline__
 #endif
 

@@ -27,25 +27,29 @@ QR_DEVICE void run_low_latency(Channel& channel, const Route& route, bool one_sh
   const int lane = channel.place().thread - team * route.lanes;
   const int distance = one_shot ? channel.world() : team + 1;
   const auto shard = [&](int owner) { return one_shot ? 0 : owner; };
-  i64 packet = route.lanes * channel.place().block + lane;
+  i64 first = i64{route.lanes} * channel.place().block;
 
   // Even a block without work makes one exchange, to hear from its peers.
   QR_NO_UNROLL
   do {
-    const bool active = team < route.teams && packet < route.packets;
+    // Two-shot has no registers to spare for it.
+    const auto packet = [&] { return first + (one_shot ? lane : arch::afresh(lane)); };
+    const bool active = team < route.teams && packet() < route.packets;
     const Role role{operation,   one_shot, partition.is_batch_invariant(), active ? distance : kMaxRanks + 1,
                     route.teams, lane};
     if constexpr (Known::kOnePacket) {
       const bool loads = active && (distance == channel.world() || operation != Operation::kAllGather);
-      head_start(loads ? partition.input<Span>(shard(channel.peer(distance)), packet) : Span(0, 0));
+      head_start(loads ? partition.input<Span>(shard(channel.peer(distance)), packet()) : Span(0, 0));
     }
     const bool ok = exchange<Codec, T, Known>(
         channel, route.description, role,
-        [&](int owner) { return load(partition.input<Span>(shard(owner), packet)); },
-        [&](int owner, const auto& values) { store(partition.output<Span>(shard(owner), packet), values); });
+        [&](int owner) { return load(partition.input<Span>(shard(owner), packet())); },
+        [&](int owner, const auto& values) {
+          store(partition.output<Span>(shard(owner), packet()), values);
+        });
     if (QR_RARELY(!ok)) return poison<Span>(channel.place(), route, store);
-    packet += route.lanes * channel.place().blocks;
-  } while (!Known::kOnePacket && packet - lane < route.packets);
+    first += route.lanes * channel.place().blocks;
+  } while (!Known::kOnePacket && first < route.packets);
 }
 
 }  // namespace detail

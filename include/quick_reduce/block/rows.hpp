@@ -178,7 +178,7 @@ class RowTeam {
       storage_.partials[static_cast<int>(turn_)][static_cast<int>(run)] = bit_cast<Float2>(word & ~kArrived);
     }
     arch::drain();
-    channel_.agree();
+    channel_.vote();
   }
 
   static QR_DEVICE Float2 merge(Float2 a, Float2 b) { return {a.x + b.x, fmaxf(a.y, b.y)}; }

@@ -131,14 +131,28 @@ class Channel {
     });
   }
 
+  /// A block barrier after which every thread has the fault of any. Alternating between two words keeps a
+  /// fast thread's next vote from reaching a slow thread's reading of this one.
+  QR_DEVICE bool vote() {
+    ballot_ ^= 1U;
+    u32& ballot = storage_.faults[static_cast<int>(ballot_)];
+    if (QR_RARELY(fault_)) arch::store_contended(&ballot, fault_.word());
+    sync_block();
+    fault_ = Fault(arch::uniform(ballot));
+    return ok();
+  }
+
   /// Waits until every rank has begun the same call. Nothing received may be trusted before that. Since each
   /// block hears from every peer in every call, no rank gets more than one call ahead, and two buffers
   /// suffice.
   QR_DEVICE bool agree() {
     for_own_ranks([&](int peer) {
-      if (!QR_RARELY(peer != place_.thread || heard_ != signature_)) return;
-      wait([&] { return arch::load_relaxed(signature_slot(own_signals(), peer)) == signature_; },
-           [&] { return peer; });
+      // Every wait keeps `heard_` up to date for the rank with the thread's number.
+      const auto has_begun = [&] {
+        return (detail::kThreadPerRank ? heard_ : arch::load_relaxed(signature_slot(own_signals(), peer))) ==
+               signature_;
+      };
+      if (QR_RARELY(!has_begun())) wait(has_begun, [&] { return peer; });
     });
     return vote();
   }
@@ -206,17 +220,6 @@ class Channel {
     const auto halves = detail::bit_cast<Array<u32, 2>>(storage_.counters);
     counters_ = Counters::unpack(arch::uniform(halves[0]) | u64{arch::uniform(halves[1])} << 32U);
     fault_ = Fault(arch::uniform(storage_.faults[0]));
-  }
-
-  /// A block barrier after which every thread has the fault of any. Alternating between two words keeps a
-  /// fast thread's next vote from reaching a slow thread's reading of this one.
-  QR_DEVICE bool vote() {
-    ballot_ ^= 1U;
-    u32& ballot = storage_.faults[static_cast<int>(ballot_)];
-    if (QR_RARELY(fault_)) arch::store_contended(&ballot, fault_.word());
-    sync_block();
-    fault_ = Fault(arch::uniform(ballot));
-    return ok();
   }
 
   const View& view_;
