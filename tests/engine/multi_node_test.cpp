@@ -199,8 +199,9 @@ TEST_CASE("a node's group can be tuned, whether its ranks are threads or process
 
 TEST_CASE("calls on different streams and in graphs share the scratch memory safely") {
   as_each_member([](const Member& member) {
-    const auto other = qr::arch::make_stream();
     Site<float> site(member, "aabb");
+    // Streams that are made one after another get different hardware queues, and set-up makes many.
+    const auto other = qr::arch::make_stream();
     constexpr std::size_t kCount = 1003;
     site.input.write(std::vector(8 * kCount, 1.0F), site.stream());
     site.input.write(std::vector(kCount, 2.0F), site.stream(), kCount);
@@ -315,6 +316,24 @@ TEST_CASE("a failure within one node reaches the other") {
     const qr::Error error = site.failure(member.rank == 3 ? 1001 : 1000);
     check_failure(member, error, ErrorCode::kMismatch, "on node 1");
     if (error.code() == ErrorCode::kMismatch && member.rank >= 2) CHECK(error.rank() >= 2);
+  });
+}
+
+TEST_CASE("a rank whose sum never ends hears of a failure from its node-mate") {
+  as_each_member([](const Member& member) {
+    // After the self-test, rank 3's sum does nothing, and rank 1 is left waiting for it.
+    Member faulty = member;
+    faulty.connect = [&](const qr::NodeLayout& layout, const qr::AllGather& everyone) {
+      qr::CrossNode network = member.connect(layout, everyone);
+      if (member.rank != 3) return network;
+      network.sum = [sum = network.sum, first = true](auto... arguments) mutable {
+        if (std::exchange(first, false)) sum(arguments...);
+      };
+      network.abort = nullptr;
+      return network;
+    };
+    Site<T> site(faulty, "aabb");
+    CHECK(site.failure(member.rank == 3 ? 1001 : 1000).code() != ErrorCode::kNone);
   });
 }
 

@@ -137,6 +137,7 @@ class Bridge {
 
   struct Sighting {
     u32 marks = 0;
+    u32 relays = 0;                          ///< Launched so far.
     Clock::time_point moved = Clock::now();  ///< When no sum was waiting.
     Clock::time_point well = Clock::now();   ///< When the node had not failed.
   };
@@ -147,6 +148,7 @@ class Bridge {
     const u32 before = std::exchange(last.marks, marks());
     const bool waiting = last.marks == before && before % 2 == 1;
     if (!waiting) last.moved = now;
+    if (now - last.moved > kGrace) relay_fault(last);
     if (!has_node_failed()) last.well = now;
     if (std::chrono::duration_cast<std::chrono::milliseconds>(now - last.moved - kGrace) > timeout_) {
       give_up(ErrorCode::kTimeout);
@@ -158,6 +160,19 @@ class Bridge {
       return true;
     }
     return false;
+  }
+
+  /// A network may never tell a rank that its partner has given up, but its node-mates may know. Only one
+  /// relay is under way at a time, so that launching it cannot block.
+  void relay_fault(Sighting& last) const noexcept {
+    if (__atomic_load_n(&state()->relays, __ATOMIC_RELAXED) != last.relays) return;
+    ++last.relays;
+    try {
+      use_device(view_.device);
+      Kernel<relay_fault_kernel<>>::launch(1, kHelperThreads, relay_stream_.get(), view_, state());
+    } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
+      // The timeout still ends the wait.
+    }
   }
 
   [[nodiscard]] CrossState* state() const { return static_cast<CrossState*>(state_.get()); }
@@ -181,6 +196,7 @@ class Bridge {
   std::size_t scratch_bytes_;
   arch::Allocation scratch_;
   arch::Allocation state_;
+  arch::OwnedStream relay_stream_ = arch::make_stream();
   CrossNode network_;
   std::chrono::milliseconds timeout_{};
   std::optional<Patrol> watch_;

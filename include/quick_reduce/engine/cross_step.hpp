@@ -17,6 +17,7 @@ namespace detail {
 struct CrossState {
   u32 marks;    ///< Counts the starts and ends of sums, so it is odd during one.
   u32 failure;  ///< A CrossFailure's word, or 0.
+  u32 relays;   ///< Counts the runs of relay_fault_kernel.
 };
 
 struct CrossFailure {
@@ -85,6 +86,14 @@ QR_KERNEL void begin_cross_kernel(QR_ARGUMENT View view, CrossStep<T> step) {
   }
   for (int i = thread_index(); i < step.tail && view.rank > 0; i += block_size())
     step.values()[step.piece + i] = from_float<T>(-0.0F);
+}
+
+/// Tells the host of a failure of its node, when the rank's other kernels are held up behind a sum.
+template <class = void>
+QR_KERNEL void relay_fault_kernel(QR_ARGUMENT View view, CrossState* state) {
+  if (thread_index() != 0) return;
+  if (const Fault fault = group_fault(view)) report(view, fault);
+  arch::store_relaxed(&state->relays, arch::load_relaxed(&state->relays) + 1);
 }
 
 /// If the sum is not to be trusted, fills it with NaN and fails the node's group.
