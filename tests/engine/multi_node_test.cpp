@@ -28,7 +28,9 @@ class Site {
   static constexpr std::size_t kRoom = 30'000;
 
   Site(const Member& member, const qr::MultiNodeConfig& config)
-      : group(member.rank, kMembers, member.all_gather, member.connect, config), member_(member) {}
+      : group(member.rank, kMembers, member.all_gather, member.connect, config), member_(member) {
+    meet();  // Making a stream may allocate.
+  }
   Site(const Member& member, const std::string& nodes) : Site(member, config_for(member, nodes)) {}
   Site(const Site&) = delete;
   Site& operator=(const Site&) = delete;
@@ -202,6 +204,7 @@ TEST_CASE("calls on different streams and in graphs share the scratch memory saf
     Site<float> site(member, "aabb");
     // Streams that are made one after another get different hardware queues, and set-up makes many.
     const auto other = qr::arch::make_stream();
+    site.meet();
     constexpr std::size_t kCount = 1003;
     site.input.write(std::vector(8 * kCount, 1.0F), site.stream());
     site.input.write(std::vector(kCount, 2.0F), site.stream(), kCount);
