@@ -14,6 +14,7 @@ using qr::Level;
 using qr::Operation;
 using qr::detail::CacheDocument;
 using qr::detail::Json;
+using qr::detail::Residence;
 using T = qr::Bfloat16;
 using Shapes = std::vector<qr::Shape>;
 namespace fs = std::filesystem;
@@ -45,7 +46,10 @@ Tuned tune(Ranks& ranks, const Shapes& shapes, const std::vector<fs::path>& cach
   return all[0];
 }
 
-qr::TunedPlan search(const qr::View& view, const qr::Shape& shape, const qr::detail::Measure& measure) {
+/// With times that do not depend on the cache.
+qr::TunedPlan search(const qr::View& view, const qr::Shape& shape,
+                     const std::function<std::optional<double>(const qr::Choice&)>& time) {
+  const auto measure = [&](const qr::Choice& choice, Residence) { return time(choice); };
   return qr::detail::PlanSearch<T>(view, shape, measure).run();
 }
 
@@ -169,11 +173,25 @@ TEST_CASE("the search, on made-up times") {
            }).schedule);
   }
 
+  SUBCASE("keeps a plan only if it is also right, and no slower, on tensors that are not in the cache") {
+    const auto is_kept = [&](std::optional<double> uncached) {
+      const auto measure = [&](const qr::Choice& choice, Residence where) -> std::optional<double> {
+        if (where == Residence::kCached) return choice.options.schedule ? 50.0 : 100.0;
+        return choice.options.schedule ? uncached : 200.0;
+      };
+      return qr::detail::PlanSearch<T>(view, shape, measure).run().schedule.has_value();
+    };
+    CHECK(is_kept(200.0));
+    CHECK(!is_kept(201.0));
+    CHECK(!is_kept(std::nullopt));
+  }
+
   SUBCASE("never keeps a plan whose output was wrong") {
-    qr::detail::PlanSearch<T> wrong_fp(view, shape, [](const qr::Choice& choice) -> std::optional<double> {
+    const auto measure = [](const qr::Choice& choice, Residence) -> std::optional<double> {
       if (choice.level == Level::kFp) return std::nullopt;
       return choice.options.schedule ? 50.0 : 100.0;
-    });
+    };
+    qr::detail::PlanSearch<T> wrong_fp(view, shape, measure);
     const qr::TunedPlan plan = wrong_fp.run();
     CHECK(plan.level == Level::kInt4);
     CHECK(plan.microseconds == 50);
@@ -205,7 +223,7 @@ std::vector<bool> verdicts(Ranks& ranks, const qr::Shape& shape, Faulty faulty) 
     const qr::DeviceScope scope(ranks[rank].device());
     qr::detail::Trial<T, Faulty> trial(ranks[rank], all_gather, shape, ranks.stream(rank), faulty);
     barrier(all_gather, ranks.world());
-    right[rank] = trial({shape.level, shape.options}) ? 1 : 0;
+    right[rank] = trial({shape.level, shape.options}, Residence::kCached) ? 1 : 0;
   });
   return {right.begin(), right.end()};
 }
@@ -229,6 +247,28 @@ TEST_CASE("a trial passes every level, and all ranks learn of one rank's wrong o
     for (const auto kind : {Faulty::kLastValue, Faulty::kShifted, Faulty::kNoPart})
       CHECK(verdicts(ranks, shape, {kind}) == std::vector<bool>(4, false));
   }
+}
+
+TEST_CASE("a trial out of the cache gives every timed call tensors of its own") {
+  Ranks ranks(1, test_config());
+  const qr::Shape shape = shape_of(1001);
+  std::vector<const T*> tensors;
+  const auto note = [&](qr::Communicator& communicator, const qr::Shape& called, const qr::Choice& choice,
+                        T* input, T* output, qr::Stream stream) {
+    tensors.insert(tensors.end(), {input, output});
+    qr::detail::RunShape()(communicator, called, choice, input, output, stream);
+  };
+  const qr::AllGather alone = qr::thread_all_gathers(1)[0];
+  qr::detail::Trial<T, decltype(note)> trial(ranks[0], alone, shape, ranks.stream(0), note);
+
+  CHECK(trial({shape.level, shape.options}, Residence::kCached));
+  CHECK(std::set(tensors.begin(), tensors.end()).size() == 2);
+  tensors.clear();
+  CHECK(trial({shape.level, shape.options}, Residence::kUncached));
+  REQUIRE(tensors.size() > 2);
+  std::sort(tensors.begin(), tensors.end());
+  const auto overlap = [&](const T* a, const T* b) { return a + shape.count > b; };
+  CHECK((std::adjacent_find(tensors.begin(), tensors.end(), overlap) == tensors.end()));
 }
 
 TEST_CASE("a rank that fails in a trial does not leave the others waiting") {

@@ -5,14 +5,19 @@
 #include <quick_reduce/engine/tuned_plans.hpp>
 #include <quick_reduce/host/collectives.hpp>
 
+#include <array>
+#include <cmath>
 #include <functional>
 #include <set>
 
 QR_BEGIN_NAMESPACE
 namespace detail {
 
+/// Where a call finds its tensors. What the kernel before it wrote is often still in the cache.
+enum class Residence : u8 { kCached, kUncached };
+
 /// A call's microseconds, or nothing if its output was wrong.
-using Measure = std::function<std::optional<double>(const Choice&)>;
+using Measure = std::function<std::optional<double>(const Choice&, Residence)>;
 
 /// Starts from each algorithm at each level that the shape allows. From the promising ones, it doubles and
 /// halves the launch shape for as long as that gains.
@@ -23,7 +28,7 @@ class PlanSearch {
       : view_(view), shape_(shape), measure_(std::move(measure)) {}
 
   TunedPlan run() {
-    time_default();  // Warms up.
+    time_default(Residence::kCached);  // Warms up.
     std::vector<TunedPlan> starts;
     for (const Level level : levels()) {
       for (const Schedule& schedule : seeds(level)) attempt(level, schedule, starts);
@@ -33,8 +38,8 @@ class PlanSearch {
     for (const TunedPlan& start : starts) {
       if (start.microseconds <= kPromising * fastest->microseconds) peaks.push_back(climb(start));
     }
-    if (peaks.empty()) return default_plan(time_default());
-    return duel(*std::min_element(peaks.begin(), peaks.end(), is_faster));
+    if (peaks.empty()) return default_plan(time_default(Residence::kCached));
+    return confirm(*std::min_element(peaks.begin(), peaks.end(), is_faster));
   }
 
   /// How many plans gave a wrong output.
@@ -55,8 +60,8 @@ class PlanSearch {
     return {kDtypeOf<T>, shape_, shape_.level, std::nullopt, time, time};
   }
 
-  double time_default() {
-    if (const auto time = measure_({shape_.level, shape_.options})) return *time;
+  double time_default(Residence residence) {
+    if (const auto time = measure_({shape_.level, shape_.options}, residence)) return *time;
     throw Error(ErrorCode::kSetup, concat("the default plan gave a wrong result for count ", shape_.count,
                                           " at ", to_string(shape_.level)));
   }
@@ -127,15 +132,16 @@ class PlanSearch {
       if (error.code() == ErrorCode::kInvalidArgument) return;
       throw;
     }
-    if (!time(candidate)) return;
+    const auto microseconds = time(candidate, Residence::kCached);
+    if (!microseconds) return;
+    candidate.microseconds = *microseconds;
     found.push_back(candidate);
   }
 
-  bool time(TunedPlan& candidate) {
-    const auto microseconds = measure_(candidate.choice());
-    candidate.microseconds = microseconds.value_or(0);
+  std::optional<double> time(const TunedPlan& candidate, Residence residence) {
+    const auto microseconds = measure_(candidate.choice(), residence);
     wrong_ += microseconds ? 0 : 1;
-    return microseconds.has_value();
+    return microseconds;
   }
 
   TunedPlan climb(TunedPlan best) {
@@ -150,21 +156,37 @@ class PlanSearch {
     return best;
   }
 
-  /// The fastest of many was probably lucky too. So it and the default are timed afresh, in turns, and it
-  /// wins only if its median beats the default's best.
-  TunedPlan duel(TunedPlan challenger) {
-    std::vector<double> defaults;
-    std::vector<double> times;
+  struct Duel {
+    double challenger;  ///< Its median, or infinity if an output was wrong.
+    double default_median;
+    double default_best;
+  };
+
+  /// Times both afresh, in turns.
+  Duel duel(const TunedPlan& challenger, Residence residence) {
+    std::array<double, kDuels> defaults{};
+    std::array<double, kDuels> times{};
     for (int round = 0; round < kDuels; ++round) {
-      defaults.push_back(time_default());
-      if (!time(challenger)) return default_plan(defaults.back());
-      times.push_back(challenger.microseconds);
+      defaults[round] = time_default(residence);
+      const auto microseconds = time(challenger, residence);
+      if (!microseconds) return {HUGE_VAL, defaults[round], defaults[round]};
+      times[round] = *microseconds;
     }
     std::sort(defaults.begin(), defaults.end());
     std::sort(times.begin(), times.end());
-    challenger.microseconds = times[kDuels / 2];
-    challenger.default_microseconds = defaults[kDuels / 2];
-    return challenger.microseconds < kGain * defaults[0] ? challenger : default_plan(defaults[kDuels / 2]);
+    return {times[kDuels / 2], defaults[kDuels / 2], defaults[0]};
+  }
+
+  /// The fastest of many was probably lucky too, so its median must beat the default's best. It must also be
+  /// no slower on tensors that are not in the cache, which can favour another plan.
+  TunedPlan confirm(TunedPlan challenger) {
+    const Duel cached = duel(challenger, Residence::kCached);
+    if (cached.challenger >= kGain * cached.default_best) return default_plan(cached.default_median);
+    const Duel uncached = duel(challenger, Residence::kUncached);
+    if (uncached.challenger > uncached.default_median) return default_plan(cached.default_median);
+    challenger.microseconds = cached.challenger;
+    challenger.default_microseconds = cached.default_median;
+    return challenger;
   }
 
   const View& view_;

@@ -2,8 +2,8 @@
 #pragma once
 
 #include <quick_reduce/engine/agreement.hpp>
+#include <quick_reduce/engine/plan_search.hpp>
 #include <quick_reduce/engine/trial_pattern.hpp>
-#include <quick_reduce/engine/tuned_plans.hpp>
 #include <quick_reduce/host/communicator.hpp>
 
 QR_BEGIN_NAMESPACE
@@ -35,19 +35,24 @@ class Trial {
         static_cast<i64>(shape.options.row_length > 0 ? shape.options.row_length : shape.count);
     pattern_.rank = communicator.rank();
     pattern_.world = communicator.world();
-    pattern_.input = allocate<T>(pattern_.inputs(), Memory::kDevice);
-    pattern_.output = allocate<T>(pattern_.outputs(), Memory::kDevice);
+    const i64 inputs = round_up(pattern_.inputs(), kAlignment);
+    stride_ = inputs + round_up(pattern_.outputs(), kAlignment);
+    pairs_ = ceil_div<i64>(kPoolBytes / communicator.view().device_ranks, stride_ * sizeof(T));
+    pattern_.input = allocate<T>(pairs_ * stride_, Memory::kDevice);
+    pattern_.output = pattern_.input + inputs;
     pattern_.wrong = allocate<u32>(1, Memory::kPinnedHost);
     arch::record_event(stream);  // The runtime may allocate for its first event.
+    arch::fill(pattern_.input, 0, pairs_ * stride_ * sizeof(T), stream);
+    arch::synchronize(stream);
   }
 
   /// The slowest rank's microseconds for a call, or nothing if any rank's output was wrong. All ranks get the
   /// same, or all throw.
-  std::optional<double> operator()(const Choice& choice) {
+  std::optional<double> operator()(const Choice& choice, Residence residence) {
     Outcome mine{};
     std::exception_ptr failure;
     try {
-      mine = measure(choice);
+      mine = measure(choice, residence);
     } catch (const std::exception& error) {
       const auto* own = dynamic_cast<const Error*>(&error);
       mine.state = own != nullptr && own->code() == ErrorCode::kAborted ? kAborted : kFailed;
@@ -74,6 +79,10 @@ class Trial {
   static constexpr double kMostCalls = 32;
   /// Ample for the host to enqueue a call.
   static constexpr u64 kLaunchMicroseconds = 20;
+  /// Of tensors on a device, so that a pair has left the cache before it comes round again.
+  static constexpr i64 kPoolBytes = arch::kWaveSize > 1 ? 256 << 20 : 1 << 20;
+  /// In values. A tensor of the pool is aligned like one that is allocated alone.
+  static constexpr i64 kAlignment = 256 / sizeof(T);
 
   /// The group's is the highest, so that the cause of a failure is reported and not the aborts that follow.
   enum State : u64 { kRight, kWrong, kAborted, kFailed };
@@ -97,13 +106,17 @@ class Trial {
     return min(error * (2 + error) + 0x1p-6F, 0.2F);
   }
 
-  Outcome measure(const Choice& choice) {
-    const auto call = [&] { run_(communicator_, shape_, choice, pattern_.input, pattern_.output, stream_); };
+  Outcome measure(const Choice& choice, Residence residence) {
+    const auto call_on = [&](i64 pair) {
+      run_(communicator_, shape_, choice, pattern_.input + pair * stride_, pattern_.output + pair * stride_,
+           stream_);
+    };
+    const auto call = [&] { call_on(residence == Residence::kCached ? 0 : ++turn_ % pairs_); };
     ++pattern_.seed;
     pattern_.tolerance = tolerance(choice);
     *pattern_.wrong = 0;
     launch_pattern<false>();
-    call();
+    call_on(0);
     launch_pattern<true>();
 
     std::array<double, kBatches> times{};
@@ -138,7 +151,10 @@ class Trial {
   Run run_;
   u64 ticks_per_ms_ = arch::device_info(arch::current_device()).ticks_per_ms;
   std::vector<arch::Allocation> memory_;
-  TrialPattern<T> pattern_{};
+  TrialPattern<T> pattern_{};  ///< Its tensors are the first pair of the pool.
+  i64 stride_ = 0;
+  i64 pairs_ = 0;
+  i64 turn_ = 0;
   int calls_ = 1;
 };
 

@@ -19,7 +19,8 @@ struct TuneReport {
 /// it beat the default.
 ///
 /// Every rank calls it, each from a thread of its own, and it succeeds or throws on all. It allocates tensors
-/// for one shape at a time and waits for `stream`, so it cannot be captured.
+/// for one shape at a time, at least 256 MiB of them on a GPU, and waits for `stream`, so it cannot be
+/// captured.
 template <class T>
 TuneReport tune(Communicator& communicator, const AllGather& all_gather, const std::vector<Shape>& shapes,
                 Stream stream, TunedPlans& plans) {
