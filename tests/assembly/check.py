@@ -14,6 +14,7 @@ from pathlib import Path
 HERE = Path(__file__).resolve().parent
 VALUES_PER_STEP = 8 * 32
 DRAIN = "s_waitcnt vmcnt(0)"
+MOST_SCRATCH = {"kernels.cpp": 0, "norm_kernels.cpp": 96}
 
 
 @dataclass
@@ -57,9 +58,11 @@ def ordering_faults(kernel: Kernel) -> Iterator[str]:
             yield f"flat access: {event}"
         # Tensors move as vectors or single elements, and the table of peers is read as pointers.
         tensor = re.match(r"global_((load|store)_(dwordx4|u?short)|load_dwordx2)", event)
+        if "norm_kernel" in kernel.name:  # FP8 codes and their scales.
+            tensor = tensor or re.match(r"global_store_(byte|dword)", event)
         if re.match(r"(global|buffer)_(load|store)", event) and not tensor and "sc0 sc1" not in event:
             yield f"no system scope: {event}"
-    if re.search(r"pipelined_kernel<(?!FpCodec)", kernel.name) and not kernel.count(
+    if re.search(r"pipelined_\w*kernel<(?!FpCodec)", kernel.name) and not kernel.count(
         r"global_store_short .* sc0 sc1"
     ):
         yield "no system scope on the scales"
@@ -71,7 +74,7 @@ def ordering_faults(kernel: Kernel) -> Iterator[str]:
         yield "no write-back before a flag"
     for i in releases:
         after = [event for event in events[i + 1 :] if event != DRAIN]
-        if events[i + 1] != DRAIN or not after[0].startswith("global_store_dword "):
+        if events[i + 1] != DRAIN or not re.match(r"global_store_dword .* sc0 sc1", after[0]):
             yield "a write-back is not followed by a wait and then the flag"
     drained = sum(1 for pair in zip(events, events[1:], strict=False) if pair == (DRAIN, "s_barrier"))
     if drained < len(releases):
@@ -96,11 +99,14 @@ def check_the_check(kernel: Kernel) -> None:
 def main(compiler: str) -> int:
     faults = []
     for target in ["gfx942", "gfx950"]:
-        for kernel in compile_kernels(compiler, "kernels.cpp", target):
-            print(f"{target} {kernel.name}: {kernel.waves} waves a SIMD, {kernel.scratch} bytes of scratch")
-            problems = list(ordering_faults(kernel)) + (["uses scratch"] if kernel.scratch else [])
-            faults += [f"{target} {kernel.name}: {problem}" for problem in problems]
-            check_the_check(kernel)
+        for source, most in MOST_SCRATCH.items():
+            for kernel in compile_kernels(compiler, source, target):
+                name = f"{target} {kernel.name}"
+                print(f"{name}: {kernel.waves} waves a SIMD, {kernel.scratch} bytes of scratch")
+                faults += [f"{name}: {problem}" for problem in ordering_faults(kernel)]
+                if kernel.scratch > most:
+                    faults.append(f"{name}: uses more than {most} bytes of scratch")
+                check_the_check(kernel)
         for kernel in compile_kernels(compiler, "unrolled.cpp", target):
             wide, accesses = (
                 kernel.count(r"(global|buffer)_\w+_dwordx4"),

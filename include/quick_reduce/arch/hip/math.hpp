@@ -28,9 +28,11 @@ QR_HOST_DEVICE u32 and_or(u32 word, u32 mask, u32 bits) {
   return result;
 }
 
+// Taken apart as an integer: given a vector, the compiler keeps each half of a packet in a register of its
+// own.
 QR_HOST_DEVICE Float2 widen_fp16(u32 pair) {
-  const auto two = lanes<_Float16>(pair);
-  return {static_cast<float>(two.x), static_cast<float>(two.y)};
+  const auto widen = [](u16 bits) { return static_cast<float>(__builtin_bit_cast(_Float16, bits)); };
+  return {widen(static_cast<u16>(pair)), widen(static_cast<u16>(pair >> 16U))};
 }
 
 QR_HOST_DEVICE u32 narrow_fp16(Float2 v) {
