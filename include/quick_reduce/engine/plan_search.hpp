@@ -6,7 +6,6 @@
 #include <quick_reduce/host/collectives.hpp>
 
 #include <array>
-#include <cmath>
 #include <functional>
 #include <set>
 
@@ -157,7 +156,7 @@ class PlanSearch {
   }
 
   struct Duel {
-    double challenger;  ///< Its median, or infinity if an output was wrong.
+    std::optional<double> challenger;  ///< Its median, or nothing if an output was wrong.
     double default_median;
     double default_best;
   };
@@ -169,7 +168,7 @@ class PlanSearch {
     for (int round = 0; round < kDuels; ++round) {
       defaults[round] = time_default(residence);
       const auto microseconds = time(challenger, residence);
-      if (!microseconds) return {HUGE_VAL, defaults[round], defaults[round]};
+      if (!microseconds) return {std::nullopt, defaults[round], defaults[round]};
       times[round] = *microseconds;
     }
     std::sort(defaults.begin(), defaults.end());
@@ -181,10 +180,12 @@ class PlanSearch {
   /// no slower on tensors that are not in the cache, which can favour another plan.
   TunedPlan confirm(TunedPlan challenger) {
     const Duel cached = duel(challenger, Residence::kCached);
-    if (cached.challenger >= kGain * cached.default_best) return default_plan(cached.default_median);
+    if (!cached.challenger || *cached.challenger >= kGain * cached.default_best)
+      return default_plan(cached.default_median);
     const Duel uncached = duel(challenger, Residence::kUncached);
-    if (uncached.challenger > uncached.default_median) return default_plan(cached.default_median);
-    challenger.microseconds = cached.challenger;
+    if (!uncached.challenger || *uncached.challenger > uncached.default_median)
+      return default_plan(cached.default_median);
+    challenger.microseconds = *cached.challenger;
     challenger.default_microseconds = cached.default_median;
     return challenger;
   }
