@@ -14,7 +14,7 @@ from pathlib import Path
 HERE = Path(__file__).resolve().parent
 VALUES_PER_STEP = 8 * 32
 DRAIN = "s_waitcnt vmcnt(0)"
-MOST_SCRATCH = {"kernels.cpp": 0, "norm_kernels.cpp": 96}
+MOST_SCRATCH = {"kernels.cpp": 0, "norm_kernels.cpp": 72}
 
 
 @dataclass
